@@ -1,0 +1,1 @@
+"""Measure a bundle beside the whole model, and the demo."""

@@ -1,0 +1,31 @@
+"""rac-bench"""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from rac_benchmarks.bench import benchmark, report_text
+from rac_runtime.bundle import MAX_BATCH
+from rac_runtime.commands import PATH, command, runtime_options
+from rac_runtime.storage import to_json, write_file
+
+
+@command
+@click.argument("bundle", type=PATH)
+@click.option("--data", type=PATH, required=True, help="Test images, in one folder per class.")
+@click.option("--batch", type=click.IntRange(1, MAX_BATCH), default=1, help="Images per call.")
+@click.option("--limit", type=click.IntRange(1), help="Use only this many images, drawn at random.")
+@click.option(
+    "--json",
+    "json_path",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Also write the figures here.",
+)
+@runtime_options
+def main(bundle: Path, data: Path, json_path: Path | None, delta: float | None, **options: Any) -> None:
+    """Measure the speed and quality of BUNDLE beside its whole model."""
+    report = benchmark(bundle, data, thresholds=None if delta is None else {"delta": delta}, **options)
+    click.echo(report_text(report))
+    if json_path:
+        write_file(json_path, to_json(report))

@@ -1,0 +1,1 @@
+"""Turn a trained model and labelled images into a run: see `rac_calibration.calibrate`."""

@@ -1,0 +1,181 @@
+"""From an nn.Module to a Graph, through torch.export."""
+
+import logging
+import math
+import operator
+import warnings
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, redirect_stderr
+from io import StringIO
+from typing import Any
+
+import msgspec
+import torch
+from torch import Tensor, fx, nn
+
+from rac_calibration.graph import BatchSize, Graph, Named, Node, Ref, Structure
+from rac_runtime import RacError
+from rac_runtime.errors import summary
+from rac_runtime.plan import TensorSpec
+
+BATCH_NORM = "_native_batch_norm_legit_no_training"
+_COPIES = ("clone", "alias", "detach", "lift_fresh_copy")
+_RESHAPES = ("view", "_unsafe_view", "reshape")
+_PLACEMENT = ("device", "layout", "pin_memory", "memory_format", "non_blocking")
+
+
+@contextmanager
+def quiet_tracing() -> Iterator[None]:
+    """torch's tracers warn about their own internals, and print whole graphs when they fail."""
+    level = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(), redirect_stderr(StringIO()):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(level)
+
+
+def trace(
+    module: nn.Module, examples: Sequence[Tensor], batched: Collection[int]
+) -> torch.export.ExportedProgram:
+    """The inputs at the positions in `batched` get a dynamic batch."""
+    shapes: Any = torch.export.ShapesCollection()
+    for position in batched:
+        shapes[examples[position]] = {0: torch.export.Dim.DYNAMIC}
+    with quiet_tracing(), torch.no_grad():
+        return torch.export.export(module.eval(), tuple(examples), dynamic_shapes=shapes)
+
+
+def capture(module: nn.Module, inputs: dict[str, TensorSpec | None], outputs: Sequence[str]) -> Graph:
+    """`inputs` names the arguments of `forward`, with None for a threshold."""
+    specs = {name: spec for name, spec in inputs.items() if spec}
+    examples = Graph(Structure(list(inputs), [], [], specs), {}).example_inputs(2)
+    try:
+        program = trace(module, examples, [i for i, spec in enumerate(inputs.values()) if spec])
+        with quiet_tracing():
+            functional = program.run_decompositions({}).module()  # rewrites in-place operations
+    except Exception as error:  # the user's code may raise anything
+        raise RacError(
+            f"torch.export cannot capture the model with a variable batch: {summary(error)}"
+        ) from error
+    try:
+        return _fold_batch_norms(_Converter(functional, list(inputs), outputs).graph(specs))
+    except ValueError as error:
+        raise RacError(f"the model cannot be captured: {error}") from error
+
+
+class _Converter:
+    """Leaves tensor operations alone: constants are folded, and copies and checks dropped."""
+
+    def __init__(self, module: fx.GraphModule, inputs: list[str], outputs: Sequence[str]) -> None:
+        self._inputs, self._outputs = inputs, list(outputs)
+        self._nodes: list[Node] = []
+        self._constants: dict[str, Tensor] = {}
+        self._specs: dict[str, TensorSpec] = {}
+        placeholders = module.graph.find_nodes(op="placeholder")
+        self._batch = placeholders[0].meta["val"].shape[0]
+        self._names = dict(zip(placeholders, inputs, strict=True))
+        results = map(self._original, module.graph.output_node().all_input_nodes)
+        self._names |= dict(zip(results, outputs, strict=True))
+        for node in module.graph.nodes:
+            if node.op == "get_attr":
+                tensor = operator.attrgetter(node.target)(module)
+                if not isinstance(tensor, Tensor):
+                    raise ValueError("it has control flow, or switches autograd or autocast, inside forward")
+                self._constants[self._name(node)] = tensor.detach()
+            elif node.op == "call_function" and isinstance(node.meta.get("val"), Tensor):
+                self._convert(node)
+
+    def graph(self, input_specs: dict[str, TensorSpec]) -> Graph:
+        needed, nodes = set(self._outputs), []
+        for node in reversed(self._nodes):
+            if node.name in needed:
+                nodes.append(node)
+                needed.update(node.refs)
+        specs = input_specs | {name: spec for name, spec in self._specs.items() if name in needed}
+        return Graph(Structure(self._inputs, nodes[::-1], self._outputs, specs), self._constants)
+
+    def _convert(self, traced: fx.Node) -> None:
+        if self._original(traced) is not traced:
+            return
+        name, value = self._name(traced), traced.meta["val"]
+        source: Any
+        source, item = traced.args if traced.target is operator.getitem else (traced, None)
+        namespace, _, op = str(source.target).partition(".")
+        if namespace != "aten":
+            raise ValueError(f"{source.target} is not one of PyTorch's own operations")
+        args = list(source.args)
+        sizes = [size if isinstance(size, int) else -1 for size in value.shape]
+        if op.partition(".")[0] in _RESHAPES and sizes.count(-1) <= 1:
+            op, args = "reshape.default", [args[0], sizes]  # so that no part has to compute its batch size
+        kwargs = {key: self._argument(v, op) for key, v in source.kwargs.items() if key not in _PLACEMENT}
+        node = Node(name, op, [self._argument(v, op) for v in args], kwargs, item)  # type: ignore[arg-type]
+        if -1 not in sizes and all(ref in self._constants for ref in node.refs):
+            self._constants[name] = node.evaluate(self._constants, 0)
+            return
+        self._nodes.append(node)
+        if value.dtype == torch.float32 and sizes and self._is_batch(value.shape[0]) and -1 not in sizes[1:]:
+            self._specs[name] = TensorSpec(tuple(sizes[1:]))
+
+    def _argument(self, value: Any, op: str) -> Any:
+        if isinstance(value, list | tuple):
+            return [self._argument(element, op) for element in value]
+        if isinstance(value, fx.Node):
+            if value.op == "get_attr" or isinstance(value.meta["val"], Tensor):
+                return Ref(self._name(self._original(value)))
+            if self._is_batch(value.meta["val"]):
+                return BatchSize()
+            raise ValueError(f"{op} takes a number that is computed at run time")
+        if isinstance(value, torch.dtype) or (isinstance(value, float) and not math.isfinite(value)):
+            return Named(str(value).removeprefix("torch."))
+        if value is None or isinstance(value, int | float | str):
+            return value
+        raise ValueError(f"{op} takes a {type(value).__name__}")
+
+    def _is_batch(self, size: object) -> bool:
+        return isinstance(size, torch.SymInt) and str(size) == str(self._batch)
+
+    def _name(self, node: fx.Node) -> str:
+        return self._names.setdefault(node, f"v{len(self._names)}_{node.name[:40]}")
+
+    @staticmethod
+    def _original(node: fx.Node) -> fx.Node:
+        while str(node.target) in [f"aten.{kind}.default" for kind in _COPIES]:
+            node = node.all_input_nodes[0]
+        return node
+
+
+def _fold_batch_norms(graph: Graph) -> Graph:
+    """Merges each BatchNorm into the convolution that feeds only it."""
+    constants = graph.constants
+    readers = Counter([*graph.structure.outputs, *(name for node in graph.nodes for name in node.refs)])
+    nodes: dict[str, Node] = {}
+    for node in graph.nodes:
+        layer = nodes.get(node.refs[0]) if node.kind == BATCH_NORM else None
+        if (
+            layer
+            and layer.kind == "conv2d"
+            and readers[layer.name] == 1
+            and set(layer.refs[1:]) <= set(constants)
+        ):
+            weight, bias = (_constant(constants, arg) for arg in [*layer.args, None][1:3])
+            gain, offset, mean, variance = (_constant(constants, arg) for arg in node.args[1:5])
+            scale = (1 if gain is None else gain) / (variance + node.args[6]).sqrt()
+            folded_bias = ((0 if bias is None else bias) - mean) * scale + (0 if offset is None else offset)
+            folded = {
+                f"{node.name}_weight": weight * scale.view(-1, 1, 1, 1),
+                f"{node.name}_bias": folded_bias,
+            }
+            constants |= {name: tensor.float() for name, tensor in folded.items()}
+            del nodes[layer.name]
+            args = [layer.args[0], *map(Ref, folded), *layer.args[3:]]
+            node = msgspec.structs.replace(layer, name=node.name, args=args)
+        nodes[node.name] = node
+    return Graph(msgspec.structs.replace(graph.structure, nodes=list(nodes.values())), constants)
+
+
+def _constant(constants: dict[str, Tensor], argument: object) -> Any:
+    return constants[argument.name].double() if isinstance(argument, Ref) else None

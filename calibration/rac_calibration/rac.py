@@ -1,0 +1,182 @@
+"""The rac policy: banks at two or more hidden layers, whose consensus answers, declines or goes on."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import combinations
+
+import torch
+from torch import Tensor
+
+from rac_calibration.banks import Bank, train_banks
+from rac_calibration.capture import capture
+from rac_calibration.features import Features
+from rac_calibration.gates import EarlyGate, FinalGate, Fusion
+from rac_calibration.graph import Graph
+from rac_calibration.policy import Design, Job, trunk_batches
+from rac_calibration.relevance import relevance_matrices
+from rac_calibration.run import first_verdict
+from rac_calibration.search import DELTAS, Setting, Targets, candidate_ks, candidate_layers, given_layers
+from rac_calibration.trunk import Layer, Trunk
+from rac_runtime import RacError
+from rac_runtime.errors import log
+from rac_runtime.plan import TensorSpec, Threshold
+from rac_runtime.quality import measure
+from rac_training.datasets import LabelledImages, shuffled
+
+# A class's mean relevance settles long before its images run out, and each costs several forward passes.
+_RELEVANCE_IMAGES = 2000
+_MIN_RELEVANCE_PER_CLASS = 10
+_SCORING_BATCH = 128
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    layer: Layer
+    bank: Bank
+    logits: Tensor
+    """On the validation images."""
+
+
+@dataclass(frozen=True)
+class RacPolicy:
+    """Whichever of `layers`, `k` and `delta` is None is chosen on the validation images.
+
+    The choice is the cheapest that meets `max_fnr` and `min_tnr`, which are in percent.
+    """
+
+    layers: Sequence[int] | None = None
+    k: int | None = None
+    delta: float | None = None
+    max_fnr: float = 10.0
+    min_tnr: float = 43.0
+
+    def __post_init__(self) -> None:
+        if self.k is not None and self.k < 1:
+            raise RacError(f"k must be at least 1, not {self.k}")
+        if self.delta is not None and not 0 <= self.delta <= 1:
+            raise RacError(f"delta must be from 0 to 1, not {self.delta}")
+        if not (0 <= self.max_fnr <= 100 and 0 <= self.min_tnr <= 100):
+            raise RacError("the FNR and TNR targets must be from 0 to 100")
+
+    def design(self, job: Job) -> Design:
+        trunk = job.trunk
+        layers = candidate_layers(trunk) if self.layers is None else given_layers(trunk, self.layers)
+        ks = candidate_ks(layers) if self.k is None else [self.k]
+        log.info("Fitting banks at layers %s", ", ".join(str(layer.number) for layer in layers))
+        order = shuffled(len(job.training), 0)
+        sample = _balanced_sample(job.training, order)
+        relevance = relevance_matrices(
+            trunk, layers, trunk_batches(job.training, sample, "relevance"), job.training.class_count
+        )
+        held_out = trunk_batches(job.validation, range(len(job.validation)), "validation features")
+        validation = Features(trunk, layers, held_out, job.scratch / "validation", logits=True)
+        seen = trunk_batches(job.training, order, "training features")
+        training = Features(trunk, layers, seen, job.scratch / "training", logits=False)
+
+        candidates: dict[tuple[int, int], _Candidate] = {}
+        for layer in layers:
+            widths = sorted({min(k, layer.shape[0]) for k in ks})
+            family = train_banks(
+                training.files[layer.number], training.labels, relevance[layer.number], widths
+            )
+            logits = torch.cat(
+                [family(maps) for maps in validation.files[layer.number].batches(_SCORING_BATCH)]
+            )
+            for k in ks:
+                index = widths.index(min(k, layer.shape[0]))
+                candidates[layer.number, k] = _Candidate(layer, family.bank(index), logits[:, index])
+
+        setting = self._choose(trunk, [layer.number for layer in layers], ks, candidates, validation)
+        chosen = [candidates[number, setting.k] for number in setting.layers]
+        banks = [candidate.logits for candidate in chosen]
+        early = EarlyGate(Fusion.fitted(banks, validation.labels))
+        final = FinalGate(Fusion.fitted([validation.logits, *banks], validation.labels))
+        return Design(
+            stages=_stages(trunk, chosen, early, final),
+            thresholds={"delta": Threshold(setting.delta, 0.0, 1.0)},
+            added_parameters=sum(candidate.bank.size for candidate in chosen),
+            settings={"policy": "rac", "layers": setting.layers, "k": setting.k, "delta": setting.delta},
+            evidence={f"relevance_{number}": matrix.numpy() for number, matrix in relevance.items()},
+            result=first_verdict(
+                [early(*banks, torch.tensor([setting.delta])), final(validation.logits, *banks)]
+            ),
+            trunk_logits=validation.logits,
+            labels=validation.labels,
+        )
+
+    def _choose(
+        self,
+        trunk: Trunk,
+        layers: list[int],
+        ks: list[int],
+        candidates: dict[tuple[int, int], _Candidate],
+        validation: Features,
+    ) -> Setting:
+        right = int((validation.logits.argmax(1) == validation.labels).sum())
+        targets = Targets(self.max_fnr, self.min_tnr, right, len(validation.labels) - right)
+        groups = combinations(layers, 2 if self.layers is None else len(layers))
+        settings = [
+            setting
+            for group in groups
+            for k in ks
+            for setting in self._settings(trunk, [candidates[number, k] for number in group], k, validation)
+        ]
+        best = targets.best(settings)
+        log.info("Chose layers %s, k %d, delta %g", " and ".join(map(str, best.layers)), best.k, best.delta)
+        if targets.shortfall(best.quality):
+            log.warning(
+                "These %d validation images do not show FNR at most %g%%, TNR at least %g%% and no more "
+                "wrong answers than the whole model. This is the nearest setting.",
+                len(validation.labels),
+                self.max_fnr,
+                self.min_tnr,
+            )
+        return best
+
+    def _settings(
+        self, trunk: Trunk, group: Sequence[_Candidate], k: int, validation: Features
+    ) -> Iterator[Setting]:
+        banks = [candidate.logits for candidate in group]
+        # Fusion sets confidences and the guess that goes with no decision, which the targets ignore.
+        early = EarlyGate(Fusion(torch.ones(len(banks))))
+        final = FinalGate(Fusion(torch.ones(len(banks) + 1)))(validation.logits, *banks)
+        added = sum(candidate.bank.weight.numel() for candidate in group) / trunk.macs
+        exit_ops = [group[-1].layer.cost + added, 1 + added]
+        labels, trunk_labels = validation.labels.numpy(), validation.logits.argmax(1).numpy()
+        for delta in DELTAS if self.delta is None else [self.delta]:
+            result = first_verdict([early(*banks, torch.tensor([delta])), final])
+            quality = measure(result, labels, trunk_labels, exit_ops)
+            yield Setting(tuple(candidate.layer.number for candidate in group), k, delta, quality)
+
+
+def _balanced_sample(images: LabelledImages, order: Sequence[int]) -> list[int]:
+    share = max(_MIN_RELEVANCE_PER_CLASS, math.ceil(_RELEVANCE_IMAGES / images.class_count))
+    by_class: list[list[int]] = [[] for _ in range(images.class_count)]
+    for index in order:
+        if len(found := by_class[images.label(index)]) < share:
+            found.append(index)
+            if len(found) == share and all(len(others) == share for others in by_class):
+                break
+    if [] in by_class:
+        raise RacError(f"class {by_class.index([])} (counting from 0) has no training images")
+    return [index for found in by_class for index in found]
+
+
+def _stages(
+    trunk: Trunk, chosen: Sequence[_Candidate], early: EarlyGate, final: FinalGate
+) -> list[dict[str, Graph]]:
+    *leading, last = trunk.segments([candidate.layer for candidate in chosen])
+    scores = trunk.graph.structure.specs[trunk.logits]
+    first_stage: dict[str, Graph] = {}
+    votes: dict[str, TensorSpec | None] = {}
+    for index, (segment, candidate) in enumerate(zip(leading, chosen, strict=True)):
+        layer = candidate.layer
+        first_stage[f"segment{index}"] = segment
+        first_stage[f"bank{index}"] = capture(
+            candidate.bank, {layer.tensor: TensorSpec(layer.shape)}, [f"votes{index}"]
+        )
+        votes[f"votes{index}"] = scores
+    first_stage["gate0"] = capture(early, {**votes, "delta": None}, ["verdict0"])
+    final_gate = capture(final, {trunk.logits: scores, **votes}, ["verdict1"])
+    return [first_stage, {f"segment{len(leading)}": last, "gate1": final_gate}]

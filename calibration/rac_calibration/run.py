@@ -1,0 +1,113 @@
+"""A run: a calibrated plan with each part as a graph, and the images that export checks it on."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from safetensors import SafetensorError
+from torch import Tensor
+
+from rac_calibration.graph import Graph
+from rac_runtime import Result
+from rac_runtime.bundle import MANIFEST, DescribedFolder, Manifest, pack_arrays, part_file
+from rac_runtime.images import Pixels
+from rac_runtime.plan import ACTION, IMAGES, Action, Part, Plan, Stage, Threshold
+from rac_runtime.quality import Comparison, Labels
+from rac_runtime.storage import StoredFolder, to_json, writing_folder
+
+_VALIDATION = "validation.npz"
+_EVIDENCE = "evidence.npz"
+_BATCH = 32
+
+
+def plan_of(stages: Sequence[Mapping[str, Graph]], thresholds: dict[str, Threshold]) -> Plan:
+    """Each stage maps part names to graphs, in order. Tensors join up by name."""
+    return Plan(
+        tensors={
+            name: graph.structure.specs[name]
+            for stage in stages
+            for graph in stage.values()
+            for name in (*graph.structure.inputs, *graph.structure.outputs)
+            if name not in thresholds
+        },
+        stages=tuple(
+            Stage(
+                tuple(
+                    Part(name, tuple(g.structure.inputs), tuple(g.structure.outputs), sum(g.node_macs()))
+                    for name, g in stage.items()
+                )
+            )
+            for stage in stages
+        ),
+        thresholds=thresholds,
+    )
+
+
+def first_verdict(verdicts: Sequence[Tensor]) -> Result:
+    """Given every stage's verdict on every image, what a scheduler would return."""
+    stacked = torch.stack(list(verdicts)).numpy()
+    exits = (stacked[:, :, ACTION] != Action.GO_ON.value).argmax(0)
+    return Result.from_verdicts(stacked[exits, np.arange(len(exits))], exits)
+
+
+def read_graph(folder: StoredFolder, part: Part) -> Graph:
+    try:
+        return Graph.from_files(
+            {suffix: folder.read(part_file(part, suffix)) for suffix in ("json", "safetensors")}
+        )
+    except (msgspec.DecodeError, SafetensorError) as error:
+        raise folder.damaged(f"part {part.name}: {error}") from error
+
+
+@dataclass(frozen=True)
+class Run:
+    manifest: Manifest
+    graphs: Mapping[str, Graph]
+    images: Pixels
+    """Preprocessed validation images, in shuffled order."""
+    labels: Labels
+    evidence: Mapping[str, NDArray[Any]]
+    """What the policy learnt on the way, such as the relevance matrices."""
+
+    @property
+    def comparison(self) -> Comparison:
+        """The quality measured on the validation images."""
+        return msgspec.convert(self.manifest.calibration["validation"], Comparison)
+
+    def values(self, plan: Plan, images: Pixels) -> dict[str, Tensor]:
+        """Every tensor of the plan for every image, computed by PyTorch with no early exit."""
+        values = {name: torch.tensor([threshold.value]) for name, threshold in plan.thresholds.items()}
+        values[IMAGES] = torch.tensor(images)
+        for part in plan.parts:
+            values |= zip(part.outputs, self.graphs[part.name](*map(values.get, part.inputs)), strict=True)
+        return values
+
+    def decide(self, images: Pixels) -> Result:
+        """PyTorch's decisions on preprocessed images: the reference for every bundle."""
+        plan = self.manifest.plan
+        batches = (self.values(plan, images[i : i + _BATCH]) for i in range(0, len(images), _BATCH))
+        return Result.join([first_verdict([values[s.verdict] for s in plan.stages]) for values in batches])
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        with writing_folder(Path(path), "run") as draft:
+            draft.write(MANIFEST, to_json(self.manifest))
+            draft.write(_VALIDATION, pack_arrays(images=self.images, labels=self.labels))
+            draft.write(_EVIDENCE, pack_arrays(**self.evidence))
+            for part in self.manifest.parts:
+                for suffix, content in self.graphs[part.name].to_files().items():
+                    draft.write(part_file(part, suffix), content)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Run":
+        folder = DescribedFolder(path, "run")
+        graphs = {part.name: read_graph(folder, part) for part in folder.manifest.parts}
+        validation = folder.arrays(_VALIDATION)
+        return cls(
+            folder.manifest, graphs, validation["images"], validation["labels"], folder.arrays(_EVIDENCE)
+        )

@@ -1,0 +1,107 @@
+"""The user's model as a graph, its layers, and the places where it can be cut."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from copy import deepcopy
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+
+import torch
+from torch import Tensor, nn
+
+from rac_calibration.capture import BATCH_NORM, capture
+from rac_calibration.graph import Graph, Node
+from rac_runtime import Preprocessing, RacError
+from rac_runtime.plan import IMAGES, TensorSpec
+from rac_training.normalise import Normalise
+from rac_training.trunk import check_logits
+
+ACTIVATIONS = frozenset(
+    "relu relu6 hardtanh leaky_relu elu selu celu gelu silu hardswish mish prelu _prelu_kernel tanh".split()
+)
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A convolution's maps after its BatchNorm, residual sum and activation."""
+
+    number: int
+    """Convolutions count from 1. One on a shortcut shares the number of the sum that it joins."""
+    tensor: str
+    shape: tuple[int, ...]
+    cut: int
+    """How many nodes run up to and including this layer."""
+    live: int
+    """How many tensors cross a cut here."""
+    cost: float
+    """The share of the trunk's MACs spent so far."""
+
+
+class Trunk:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.logits = graph.structure.outputs[0]
+        macs = list(accumulate(graph.node_macs()))
+        self.macs = macs[-1]
+        self._readers: dict[str, list[int]] = defaultdict(list)
+        for position, node in enumerate(graph.nodes):
+            for name in node.refs:
+                self._readers[name].append(position)
+        specs = graph.structure.specs
+        ends = sorted({self._layer_end(i) for i, node in enumerate(graph.nodes) if node.kind == "conv2d"})
+        self.layers: dict[int, Layer] = {}
+        for number, end in enumerate(ends, start=1):
+            name, live = graph.nodes[end].name, self._live(end + 1)
+            if name in live and all(tensor in specs for tensor in live):
+                self.layers[number] = Layer(
+                    number, name, specs[name].shape, end + 1, len(live), macs[end] / self.macs
+                )
+
+    def segments(self, layers: Sequence[Layer]) -> list[Graph]:
+        """The trunk cut after each of these layers, which are in order."""
+        graphs = []
+        for start, stop in pairwise([0, *(layer.cut for layer in layers), len(self.graph.nodes)]):
+            made = {node.name for node in self.graph.nodes[start:stop]}
+            outputs = [name for name in (*self._live(stop), self.logits) if name in made]
+            graphs.append(self.graph.section(start, stop, outputs))
+        return graphs
+
+    def tapped(self, layers: Sequence[Layer], logits: bool) -> Graph:
+        """A graph from images to these layers' maps, then the logits if asked for."""
+        outputs = [layer.tensor for layer in layers]
+        if logits:
+            return self.graph.section(0, len(self.graph.nodes), [*outputs, self.logits])
+        return self.graph.section(0, max(layer.cut for layer in layers), outputs)
+
+    def _live(self, cut: int) -> list[str]:
+        made = [IMAGES, *(node.name for node in self.graph.nodes[:cut])]
+        return [name for name in made if any(reader >= cut for reader in self._readers[name])]
+
+    def _layer_end(self, position: int) -> int:
+        nodes: list[Node] = self.graph.nodes
+        while (
+            nodes[position].kind not in ACTIVATIONS
+            and len(readers := self._readers[nodes[position].name]) == 1
+        ):
+            if nodes[readers[0]].kind not in (BATCH_NORM, "group_norm", "add", *ACTIVATIONS):
+                break
+            position = readers[0]
+        return position
+
+
+def capture_trunk(model: nn.Module, preprocessing: Preprocessing, class_count: int, images: Tensor) -> Trunk:
+    """Captures a copy of the model, and checks the graph against it on real images."""
+    network = nn.Sequential(Normalise(preprocessing), deepcopy(model).cpu().float())
+    check_logits(network, preprocessing, class_count)
+    graph = capture(network, {IMAGES: TensorSpec(preprocessing.shape, "uint8")}, ["logits"])
+    with torch.no_grad():
+        expected = network(images)
+    if not expected.isfinite().all():
+        raise RacError("the model's scores are not finite: its weights may be damaged")
+    if (graph(images)[0] - expected).abs().max() > 1e-3 * expected.abs().max():
+        raise RacError(
+            "the captured graph disagrees with the model: forward must be deterministic in eval mode"
+        )
+    if graph.nodes[-1].kind in ("softmax", "log_softmax", "_softmax", "_log_softmax"):
+        graph = graph.section(0, len(graph.nodes) - 1, graph.nodes[-1].refs)  # gates take logits
+    return Trunk(graph)

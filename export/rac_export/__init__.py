@@ -1,0 +1,1 @@
+"""Turn a run into a bundle: see `rac_export.export`."""

@@ -1,0 +1,63 @@
+"""Runs parts wherever PyTorch sees a GPU. It lives here because the runtime never imports torch."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import torch
+from torch import Tensor
+
+from rac_calibration.run import read_graph
+from rac_runtime import RacError
+from rac_runtime.bundle import Bundle, part_file
+from rac_runtime.engines.base import Buffer, Launch, Placement
+from rac_runtime.plan import Part
+
+
+class TorchEngine:
+    def __init__(self, bundle: Bundle, part: Part, placement: Placement) -> None:
+        if part_file(part, "json") not in bundle.checksums:
+            raise RacError(
+                f"bundle {bundle.path} has no parts for PyTorch: export its run with --engine torch"
+            )
+        if placement.stream is None or not torch.cuda.is_available():
+            raise RacError("no CUDA GPU is available to PyTorch")
+        self._part = part
+        self._graph = read_graph(bundle, part).to("cuda:0")
+        self._stream = torch.cuda.ExternalStream(placement.stream, device=0)
+        torch.cuda.synchronize(0)  # the weights went up on another stream
+
+    def bind(self, buffers: Mapping[str, Buffer]) -> Launch:
+        inputs = [_view(buffers[name]) for name in self._part.inputs]
+        outputs = [_view(buffers[name]) for name in self._part.outputs]
+
+        def launch() -> None:
+            with torch.cuda.stream(self._stream), _true_float32():
+                for output, value in zip(outputs, self._graph(*inputs), strict=True):
+                    output.copy_(value)
+
+        return launch
+
+
+def _view(buffer: Buffer) -> Tensor:
+    interface = {
+        "shape": buffer.shape,
+        "typestr": buffer.dtype.str,
+        "data": (buffer.address, False),
+        "version": 2,
+    }
+    return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device="cuda:0")
+
+
+@contextmanager
+def _true_float32() -> Iterator[None]:
+    """cuDNN uses TF32 by default. The setting is global, so the host program gets its own back."""
+    backends = (torch.backends.cudnn.conv, torch.backends.cuda.matmul)  # type: ignore[attr-defined]
+    before = [backend.fp32_precision for backend in backends]
+    for backend in backends:
+        backend.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        for backend, precision in zip(backends, before, strict=True):
+            backend.fp32_precision = precision

@@ -1,0 +1,8 @@
+"""Run rac-edge bundles. Needs neither torch nor onnx."""
+
+from rac_runtime.classifier import Classifier
+from rac_runtime.errors import RacError
+from rac_runtime.images import Preprocessing
+from rac_runtime.plan import Result
+
+__all__ = ["Classifier", "Preprocessing", "RacError", "Result"]

@@ -1,0 +1,85 @@
+"""The manifest that runs and bundles share, and the files of a bundle."""
+
+import io
+import os
+from typing import Annotated, Any, Literal
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from rac_runtime.errors import RacError
+from rac_runtime.images import Pixels, Preprocessing
+from rac_runtime.plan import IMAGES, Part, Plan, Result, TensorSpec
+from rac_runtime.storage import Kind, StoredFolder
+
+MANIFEST = "manifest.json"
+REFERENCE = "reference.npz"
+MAX_BATCH = 4096
+DEFAULT_BATCH = 64
+
+
+class TensorRtBuild(msgspec.Struct, frozen=True):
+    library: Literal["tensorrt", "tensorrt_rtx"]
+    version: str
+    max_batch: Annotated[int, msgspec.Meta(ge=1)]
+
+
+class Manifest(msgspec.Struct, frozen=True):
+    classes: Annotated[tuple[str, ...], msgspec.Meta(min_length=2)]
+    preprocessing: Preprocessing
+    plan: Plan
+    whole: Plan
+    """The unsplit model as a plan of one part, to measure against."""
+    calibration: dict[str, Any]
+    """What the policy chose and measured. Nothing runs on it."""
+    precision: Literal["fp32"] = "fp32"
+    engine: str = "onnx"
+    """The default engine on a GPU."""
+    tensorrt: TensorRtBuild | None = None
+
+    def __post_init__(self) -> None:
+        images = TensorSpec(self.preprocessing.shape, "uint8")
+        if any(plan.tensors[IMAGES] != images for plan in (self.plan, self.whole)):
+            raise ValueError("the plan's input is not the preprocessed image")
+        if len({part.name for part in self.parts}) != len(self.parts):
+            raise ValueError("two parts have the same name")
+
+    @property
+    def parts(self) -> list[Part]:
+        return self.plan.parts + self.whole.parts
+
+
+def part_file(part: Part, suffix: str) -> str:
+    return f"parts/{part.name}.{suffix}"
+
+
+def pack_arrays(**arrays: Any) -> bytes:
+    stream = io.BytesIO()
+    np.savez_compressed(stream, **arrays)
+    return stream.getvalue()
+
+
+class DescribedFolder(StoredFolder):
+    """A run or bundle with its manifest read."""
+
+    def __init__(self, path: str | os.PathLike[str], kind: Kind) -> None:
+        super().__init__(path, kind)
+        content = self.read(MANIFEST)
+        try:
+            self.manifest = msgspec.json.decode(content, type=Manifest)
+        except (msgspec.DecodeError, UnicodeDecodeError, RacError) as error:
+            raise self.damaged(f"{MANIFEST}: {error}") from error
+
+    def arrays(self, name: str) -> dict[str, NDArray[Any]]:
+        return dict(np.load(io.BytesIO(self.read(name))))
+
+
+class Bundle(DescribedFolder):
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        super().__init__(path, "bundle")
+
+    def reference(self) -> tuple[Pixels, Result]:
+        """A few of the user's validation images, and what PyTorch made of them."""
+        arrays = self.arrays(REFERENCE)
+        return arrays.pop(IMAGES), Result(**arrays)

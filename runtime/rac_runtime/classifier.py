@@ -1,0 +1,134 @@
+"""The public way to run a bundle."""
+
+import os
+import threading
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
+from typing import TypeVar
+
+import numpy as np
+
+from rac_runtime.bundle import DEFAULT_BATCH, MAX_BATCH, Bundle
+from rac_runtime.cpu import CpuExecutor
+from rac_runtime.cuda import CudaExecutor
+from rac_runtime.cuda_device import CudaDevice, is_jetson
+from rac_runtime.engines import engine_named
+from rac_runtime.errors import RacError
+from rac_runtime.images import ImageSource, Pixels, check_pixels
+from rac_runtime.plan import Result
+from rac_runtime.scheduler import Executor, Scheduler
+
+Item = TypeVar("Item")
+
+
+class Classifier:
+    """Classifies images with a bundle. Calls from several threads take turns.
+
+    `device` is "cpu", "cuda" or "jetson". `engine` is "onnx", "trt" or "torch"; by default ONNX Runtime
+    on the CPU, and on a GPU the engine that the bundle was exported for. `threads` defaults to one per
+    core. Inputs longer than `max_batch` run in pieces. `whole` runs the unsplit model, for comparison.
+    """
+
+    def __init__(
+        self,
+        bundle: str | os.PathLike[str],
+        device: str = "cpu",
+        threads: int | None = None,
+        *,
+        engine: str | None = None,
+        max_batch: int | None = None,
+        thresholds: Mapping[str, float] | None = None,
+        whole: bool = False,
+    ) -> None:
+        stored = Bundle(bundle)
+        manifest = stored.manifest
+        self.classes = manifest.classes
+        self.preprocessing = manifest.preprocessing
+        self.device = device
+        self.engine = engine or ("onnx" if device == "cpu" else manifest.engine)
+        self.threads = _available_cores() if threads is None else threads
+        limit = manifest.tensorrt.max_batch if self.engine == "trt" and manifest.tensorrt else MAX_BATCH
+        self.max_batch = min(DEFAULT_BATCH, limit) if max_batch is None else max_batch
+        if not 1 <= self.max_batch <= limit:
+            raise RacError(f"the batch size must be from 1 to {limit} for this bundle, not {self.max_batch}")
+        self._plan = manifest.whole if whole else manifest.plan
+        self._lock = threading.Lock()
+        self._thresholds: dict[str, float] = {}
+        executor = self._open_executor(stored)
+        self._scheduler = Scheduler(self._plan, executor, self.max_batch)
+        self._release = weakref.finalize(self, executor.close)
+        calibrated = {name: threshold.value for name, threshold in self._plan.thresholds.items()}
+        for name, value in {**calibrated, **(thresholds or {})}.items():
+            self.set_threshold(name, value)
+
+    def _open_executor(self, bundle: Bundle) -> Executor:
+        if self.device not in ("cpu", "cuda", "jetson"):
+            raise RacError(f"the device must be cpu, cuda or jetson, not {self.device!r}")
+        if self.threads < 1:
+            raise RacError(f"threads must be at least 1, not {self.threads}")
+        if self.device == "jetson" and not is_jetson():
+            raise RacError("this machine is not a Jetson: choose the device cuda or cpu")
+        engine = engine_named(self.engine)
+        if self.device != "cpu":
+            return CudaExecutor(bundle, self._plan, engine, self.max_batch, CudaDevice())
+        if self.engine in ("trt", "torch"):
+            raise RacError(f"the {self.engine} engine needs a GPU: choose the device cuda or jetson")
+        return CpuExecutor(bundle, self._plan, engine, self.max_batch, self.threads)
+
+    def classify(self, images: ImageSource | Iterable[ImageSource]) -> Result:
+        """Takes uint8 RGB arrays (NHWC or HWC), paths or PIL images: one, or an iterable of them."""
+        if isinstance(images, np.ndarray):
+            check_pixels(images, dimensions=(3, 4))
+            images = images[None] if images.ndim == 3 else images
+            if images.shape[1:] == self.preprocessing.shape:
+                return self._run(images)
+        elif isinstance(images, str | bytes) or not isinstance(images, Iterable):
+            images = [images]
+        prepared = map(self.preprocessing.prepare, images)
+        results = [self._run(np.stack(batch)) for batch in batched(prepared, self.max_batch)]
+        return Result.join(results or [self._run(np.empty((0, *self.preprocessing.shape), np.uint8))])
+
+    @property
+    def thresholds(self) -> dict[str, float]:
+        return dict(self._thresholds)
+
+    def set_threshold(self, name: str, value: float) -> None:
+        """Takes effect from the next image. The rac policy has one threshold, "delta"."""
+        threshold = self._plan.thresholds.get(name)
+        if threshold is None:
+            raise RacError(f"there is no threshold {name!r}; this bundle has {list(self._plan.thresholds)}")
+        if not threshold.low <= value <= threshold.high:
+            raise RacError(f"{name} must be from {threshold.low:g} to {threshold.high:g}, not {value}")
+        with self._lock:
+            self._open_scheduler().executor.set_threshold(name, value)
+            self._thresholds[name] = value
+
+    def close(self) -> None:
+        with self._lock:
+            self._release()
+
+    def __enter__(self) -> "Classifier":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _run(self, images: Pixels) -> Result:
+        with self._lock:
+            return self._open_scheduler().run(images)
+
+    def _open_scheduler(self) -> Scheduler:
+        if not self._release.alive:
+            raise RacError("this classifier is closed")
+        return self._scheduler
+
+
+def batched(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+    remaining = iter(items)
+    while batch := list(islice(remaining, size)):
+        yield batch
+
+
+def _available_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

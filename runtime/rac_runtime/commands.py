@@ -1,0 +1,89 @@
+"""What the commands share: one-line errors and the spelling of options."""
+
+import logging
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from rac_runtime.errors import RacError, log, missing_package
+
+PATH = click.Path(path_type=Path)
+Callback = TypeVar("Callback", bound=Callable[..., Any])
+
+
+def printable(text: str) -> str:
+    """Escapes what would break a line or drive a terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+@contextmanager
+def _one_line_errors() -> Iterator[None]:
+    try:
+        yield
+    except click.UsageError as error:
+        raise click.UsageError(printable(" ".join(error.format_message().split()))) from error
+    except ModuleNotFoundError as error:
+        raise click.ClickException(str(missing_package(error))) from error
+    except BrokenPipeError:
+        raise  # click exits quietly when `head` has read enough
+    except (RacError, OSError) as error:
+        raise click.ClickException(printable(str(error))) from error
+
+
+class Command(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        with _one_line_errors():
+            return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        handler = logging.StreamHandler()
+        log.addHandler(handler)
+        log.setLevel(logging.INFO)
+        ctx.call_on_close(lambda: log.removeHandler(handler))
+        with _one_line_errors():
+            return super().invoke(ctx)
+
+
+def command(callback: Callable[..., None]) -> Command:
+    settings = {"help_option_names": ["-h", "--help"], "show_default": True}
+    return click.command(cls=Command, context_settings=settings)(callback)
+
+
+def choice(*names: str) -> Any:
+    return click.Choice(names, case_sensitive=False)
+
+
+def numbers(kind: type[int] | type[float]) -> Callable[[str], tuple[Any, ...]]:
+    """An option type for lists as people type them: `7,8`, `7 8`, `[7, 8]` or `224x160`."""
+
+    def numbers(text: str) -> tuple[Any, ...]:
+        try:
+            return tuple(kind(word) for word in re.split(r"[\s,;xX]+", text.strip("()[],; ")))
+        except ValueError:
+            raise ValueError(f"{text!r} is not a list of {kind.__name__}s separated by commas") from None
+
+    return numbers
+
+
+def image_size(text: str) -> tuple[int, int]:
+    sides = numbers(int)(text)
+    if len(sides) > 2:
+        raise ValueError(f"{text!r} is neither SIDE nor HEIGHTxWIDTH")
+    return sides[0], sides[-1]
+
+
+def runtime_options(callback: Callback) -> Callback:
+    """The options of every command that opens a bundle."""
+    options = [
+        click.option("--device", type=choice("cpu", "cuda", "jetson"), default="cpu"),
+        click.option("--engine", help="onnx, trt or torch.  [default: the one the bundle was exported for]"),
+        click.option("--threads", type=click.IntRange(1), help="CPU threads.  [default: one per core]"),
+        click.option("--delta", type=float, help="Confidence threshold in place of the calibrated one."),
+    ]
+    for option in reversed(options):
+        callback = option(callback)
+    return callback

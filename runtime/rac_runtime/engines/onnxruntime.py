@@ -1,0 +1,54 @@
+"""ONNX Runtime, on the CPU or a CUDA stream."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from rac_runtime.bundle import Bundle, part_file
+from rac_runtime.engines.base import Buffer, Launch, Placement
+from rac_runtime.errors import RacError, require, summary
+from rac_runtime.plan import Part
+
+_CUDA = "CUDAExecutionProvider"
+_ERRORS_ONLY = 3
+
+
+class OnnxRuntimeEngine:
+    def __init__(self, bundle: Bundle, part: Part, placement: Placement) -> None:
+        ort = require("onnxruntime")
+        options = ort.SessionOptions()
+        options.log_severity_level = _ERRORS_ONLY
+        options.intra_op_num_threads = placement.threads
+        if not placement.alone:
+            # Each part has a pool of its own; one left spinning takes cores from the next part.
+            options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        self._part = part
+        self._device = "cpu" if placement.stream is None else "cuda"
+        self._run_options = ort.RunOptions()
+        provider: Any = "CPUExecutionProvider"
+        if placement.stream is not None:
+            if _CUDA not in ort.get_available_providers():
+                raise RacError(
+                    "this onnxruntime has no CUDA provider: replace it with onnxruntime-gpu (the [gpu] extra)"
+                )
+            provider = (_CUDA, {"user_compute_stream": str(placement.stream), "use_tf32": "0"})
+            self._run_options.add_run_config_entry("disable_synchronize_execution_providers", "1")
+        model = bundle.read(part_file(part, "onnx"))
+        try:
+            self._session = ort.InferenceSession(model, options, providers=[provider], enable_fallback=0)
+        except Exception as error:  # its error types share no base of their own
+            raise RacError(f"ONNX Runtime cannot load part {part.name}: {summary(error)}") from error
+        # It falls back to the CPU without a word when CUDA does not start.
+        if placement.stream is not None and _CUDA not in self._session.get_providers():
+            raise RacError("ONNX Runtime could not start its CUDA provider: check CUDA and cuDNN")
+
+    def bind(self, buffers: Mapping[str, Buffer]) -> Launch:
+        binding = self._session.io_binding()
+        for names, bind in (
+            (self._part.inputs, binding.bind_input),
+            (self._part.outputs, binding.bind_output),
+        ):
+            for name in names:
+                buffer = buffers[name]
+                bind(name, self._device, 0, buffer.dtype.type, buffer.shape, buffer.address)
+        return partial(self._session.run_with_iobinding, binding, self._run_options)

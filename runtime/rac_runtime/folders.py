@@ -1,0 +1,68 @@
+"""Finding images and their classes in folders."""
+
+import os
+import unicodedata
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from rac_runtime.errors import RacError
+
+# HEIC is listed so that such photos are reported as unreadable rather than passed over.
+IMAGE_SUFFIXES = frozenset(
+    ".avif .bmp .gif .heic .heif .jfif .jpeg .jpg .pgm .png .ppm .tif .tiff .webp".split()
+)
+Sample = tuple[Path, int]
+
+
+def _visible(folder: Path) -> list["os.DirEntry[str]"]:
+    with os.scandir(folder) as entries:
+        visible = (entry for entry in entries if not entry.name.startswith((".", "__MACOSX")))
+        return sorted(visible, key=lambda entry: entry.name)
+
+
+def image_files(folder: Path, _parents: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    """The images at any depth under a folder, in name order."""
+    real = folder.resolve()
+    if real in _parents:  # a link that loops
+        return
+    for entry in _visible(folder):
+        path = folder / entry.name
+        if entry.is_dir():
+            yield from image_files(path, _parents | {real})
+        elif path.suffix.lower() in IMAGE_SUFFIXES:
+            yield path
+
+
+def class_names(root: Path) -> list[str]:
+    """The class folders in the order that torchvision's ImageFolder gives them."""
+    if not root.is_dir():
+        raise RacError(f"there is no folder {root}")
+    names = [entry.name for entry in _visible(root) if entry.is_dir()]
+    if not names:
+        raise RacError(f"{root} has no class folders: put the images in {root / 'CLASS'} for each class")
+    folded = set(map(_loosely, names))
+    if "train" in folded and folded <= {"train", "val", "valid", "validation", "test"}:
+        raise RacError(f"{root} holds splits, not classes: name one of them, such as {root / 'train'}")
+    return names
+
+
+def labelled_files(root: Path, classes: Sequence[str]) -> list[Sample]:
+    """Each image under `root/CLASS`, with that class's position in `classes`."""
+    samples: list[Sample] = []
+    exact = {name: label for label, name in enumerate(classes)}
+    for name in class_names(root):
+        matches = (
+            [exact[name]] if name in exact else [exact[c] for c in exact if _loosely(c) == _loosely(name)]
+        )
+        files = list(image_files(root / name))
+        if files and len(matches) != 1:
+            shown = ", ".join(classes[:12]) + (", ..." if len(classes) > 12 else "")
+            raise RacError(f"folder {root / name} names none of the model's classes ({shown})")
+        samples += [(path, matches[0]) for path in files]
+    if not samples:
+        raise RacError(f"there are no images in the class folders of {root}")
+    return samples
+
+
+def _loosely(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()

@@ -1,0 +1,119 @@
+"""A plan: the parts of a classifier, the tensors between them, and the order they run in."""
+
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import Annotated, Any, Literal, NamedTuple
+
+import numpy as np
+from msgspec import Meta, Struct
+from numpy.typing import NDArray
+
+Name = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9_]{1,100}\Z")]
+Positive = Annotated[int, Meta(ge=1)]
+
+IMAGES = "images"
+# A gate's output, a float32 row per image. One tensor means one copy from the device.
+ACTION, LABEL, CONFIDENCE = range(3)
+
+
+class Action(IntEnum):
+    GO_ON = 0
+    ANSWER = 1
+    NO_DECISION = 2
+
+
+class Result(NamedTuple):
+    """One entry per image."""
+
+    label: NDArray[np.int64]
+    """The best guess, always a valid class."""
+    decided: NDArray[np.bool_]
+    """False means no decision."""
+    confidence: NDArray[np.float32]
+    """The estimated probability that the label is right, comparable across exits."""
+    exit: NDArray[np.int64]
+    """The stage that ended the image, from 0."""
+
+    @classmethod
+    def from_verdicts(cls, verdicts: NDArray[np.float32], exits: NDArray[np.int64]) -> "Result":
+        decided = verdicts[:, ACTION] == Action.ANSWER.value
+        return cls(verdicts[:, LABEL].astype(np.int64), decided, verdicts[:, CONFIDENCE], exits)
+
+    @classmethod
+    def join(cls, results: Sequence["Result"]) -> "Result":
+        return cls(*(np.concatenate(column) for column in zip(*results, strict=True)))
+
+    def same_decision(self, other: "Result") -> NDArray[np.bool_]:
+        same = (self.label == other.label) & (self.decided == other.decided) & (self.exit == other.exit)
+        return np.asarray(same)
+
+
+class TensorSpec(Struct, frozen=True):
+    """One image's share of a tensor: the batch dimension comes first and is left out."""
+
+    shape: tuple[Positive, ...]
+    dtype: Literal["uint8", "float32"] = "float32"
+
+
+class Threshold(Struct, frozen=True):
+    """A gate input of shape [1] that may change at run time."""
+
+    value: float
+    low: float
+    high: float
+
+
+class Part(Struct, frozen=True):
+    name: Name
+    inputs: tuple[Name, ...]
+    outputs: tuple[Name, ...]
+    macs: Annotated[int, Meta(ge=0)]
+
+
+class Stage(Struct, frozen=True):
+    """Parts in dependency order. The last holds the gate, and its only output is the verdict."""
+
+    parts: Annotated[tuple[Part, ...], Meta(min_length=1)]
+
+    @property
+    def verdict(self) -> str:
+        return self.parts[-1].outputs[0]
+
+
+class Plan(Struct, frozen=True):
+    tensors: dict[Name, TensorSpec]
+    stages: Annotated[tuple[Stage, ...], Meta(min_length=1)]
+    thresholds: dict[Name, Threshold] = {}
+
+    def __post_init__(self) -> None:
+        known = {IMAGES, *self.thresholds}
+        for part in self.parts:
+            if missing := set(part.inputs) - known:
+                raise ValueError(f"nothing before part {part.name} makes {', '.join(sorted(missing))}")
+            if not part.outputs or known & set(part.outputs):
+                raise ValueError(f"part {part.name} needs outputs of its own")
+            known.update(part.outputs)
+        if known - self.thresholds.keys() != self.tensors.keys():
+            raise ValueError("the tensors listed are not those that the parts use")
+        if any(self.tensors[stage.verdict] != TensorSpec((3,)) for stage in self.stages):
+            raise ValueError("a stage does not end in a gate")
+
+    @property
+    def parts(self) -> list[Part]:
+        return [part for stage in self.stages for part in stage.parts]
+
+    def layout(self, name: str, batch: int) -> tuple[tuple[int, ...], np.dtype[Any]]:
+        """The shape and type of a tensor or threshold at this batch size."""
+        if name in self.thresholds:
+            return (1,), np.dtype(np.float32)
+        return (batch, *self.tensors[name].shape), np.dtype(self.tensors[name].dtype)
+
+    def carried(self, stage: int) -> list[str]:
+        """The tensors that images going on from this stage take with them."""
+        made = {IMAGES} | {n for s in self.stages[: stage + 1] for part in s.parts for n in part.outputs}
+        needed = {n for s in self.stages[stage + 1 :] for part in s.parts for n in part.inputs}
+        return sorted(made & needed)
+
+    def exit_macs(self) -> list[int]:
+        """What an image has cost by the end of each stage."""
+        return [int(n) for n in np.cumsum([sum(part.macs for part in s.parts) for s in self.stages])]

@@ -1,0 +1,93 @@
+"""How well a plan decides, beside the whole model abstaining on low max-softmax."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from rac_runtime.plan import Result
+
+Labels = NDArray[np.int64]
+
+
+class Quality(Struct, frozen=True):
+    """Percentages, but for `ops`. FNR or TNR is None where the trunk has no right or no wrong answer."""
+
+    accuracy: float
+    correct: float
+    no_decision: float
+    wrong: float
+    fnr: float | None
+    tnr: float | None
+    early: float
+    ops: float
+
+
+class Comparison(Struct, frozen=True):
+    images: int
+    ours: Quality
+    max_softmax: Quality
+    whole: Quality
+    exit_shares: list[float]
+    added_parameters: int
+
+
+def measure(result: Result, labels: Labels, trunk_labels: Labels, exit_ops: Sequence[float]) -> Quality:
+    """`exit_ops` is the cost of leaving at each stage, as a share of the trunk's."""
+    right, trunk_right = result.label == labels, trunk_labels == labels
+    declined = ~result.decided
+    return Quality(
+        accuracy=_percent(right),
+        correct=_percent(right & result.decided),
+        no_decision=_percent(declined),
+        wrong=_percent(~right & result.decided),
+        fnr=_percent(declined[trunk_right]) if trunk_right.any() else None,
+        tnr=None if trunk_right.all() else _percent(declined[~trunk_right]),
+        early=_percent(result.exit < len(exit_ops) - 1),
+        ops=float(np.asarray(exit_ops)[result.exit].mean()),
+    )
+
+
+def compare(
+    ours: Result, whole: Result, labels: Labels, exit_ops: Sequence[float], added_parameters: int
+) -> Comparison:
+    """Max-softmax gets the highest threshold at which its FNR does not pass ours."""
+    trunk_right = whole.label == labels
+    declined_right = np.count_nonzero(~ours.decided & trunk_right)
+    threshold = np.append(np.sort(whole.confidence[trunk_right]), np.inf)[declined_right]
+    abstaining = whole._replace(decided=whole.confidence >= threshold)
+    return Comparison(
+        images=len(labels),
+        ours=measure(ours, labels, whole.label, exit_ops),
+        max_softmax=measure(abstaining, labels, whole.label, [1.0]),
+        whole=measure(whole, labels, whole.label, [1.0]),
+        exit_shares=[_percent(ours.exit == stage) for stage in range(len(exit_ops))],
+        added_parameters=added_parameters,
+    )
+
+
+def quality_table(comparison: Comparison) -> str:
+    rows = [
+        ["", "accuracy", "correct", "no decision", "wrong", "FNR", "TNR", "early", "OPS", "added parameters"]
+    ]
+    for name, q, added in (
+        ("rac-edge", comparison.ours, comparison.added_parameters),
+        ("max-softmax", comparison.max_softmax, 0),
+        ("whole model", comparison.whole, 0),
+    ):
+        shares = (q.accuracy, q.correct, q.no_decision, q.wrong, q.fnr, q.tnr, q.early)
+        cells = ["-" if share is None else f"{share:.2f}%" for share in shares]
+        rows.append([name, *cells, f"{q.ops:.3f}", f"{added:,}"])
+    return format_table(rows)
+
+
+def format_table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows
+    )
+
+
+def _percent(flags: NDArray[np.bool_]) -> float:
+    return 100 * int(np.count_nonzero(flags)) / len(flags)

@@ -1,0 +1,159 @@
+"""Folders and files that are written whole or not at all, and checked when read."""
+
+import hashlib
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from rac_runtime.errors import RacError
+
+Kind = Literal["run", "bundle"]
+FORMAT_VERSION = 1
+INDEX = "index.json"
+
+
+class _Header(msgspec.Struct):
+    """The fields that every format version shares."""
+
+    format: str
+    version: int
+
+
+class _Index(_Header):
+    sha256: dict[str, str]
+
+
+class StoredFolder:
+    """A run or bundle on disk. Each file is checked against its checksum when read."""
+
+    def __init__(self, path: str | os.PathLike[str], kind: Kind) -> None:
+        self.path = Path(path)
+        self.kind = kind
+        found = stored_kind(self.path)
+        if found != kind:
+            raise RacError(f"{self.path} is a {found}, not a {kind}")
+        index = (self.path / INDEX).read_bytes()
+        version = msgspec.json.decode(index, type=_Header).version
+        if version > FORMAT_VERSION:
+            raise RacError(f"{kind} {self.path} has format version {version}: upgrade rac-edge to open it")
+        try:
+            self.checksums = msgspec.json.decode(index, type=_Index).sha256
+        except msgspec.DecodeError as error:
+            raise self.damaged(f"{INDEX}: {error}") from error
+        for name in self.checksums:
+            if Path(name).is_absolute() or ".." in Path(name).parts:
+                raise self.damaged(f"{name} points outside the folder")
+            if not (self.path / name).is_file():
+                raise self.damaged(f"{name} is missing")
+
+    def read(self, name: str) -> bytes:
+        if name not in self.checksums:
+            raise self.damaged(f"{name} is missing")
+        content = (self.path / name).read_bytes()
+        if hashlib.sha256(content).hexdigest() != self.checksums[name]:
+            raise self.damaged(f"{name} does not match its checksum")
+        return content
+
+    def damaged(self, cause: str) -> RacError:
+        return RacError(f"{self.kind} {self.path} is damaged: {cause}")
+
+
+def stored_kind(path: Path) -> str:
+    if not path.is_dir():
+        raise RacError(f"there is no folder {path}")
+    if not (path / INDEX).is_file():
+        raise RacError(f"{path} is not a rac-edge run or bundle, or is damaged: it has no {INDEX}")
+    try:
+        header = msgspec.json.decode((path / INDEX).read_bytes(), type=_Header)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise RacError(f"{path / INDEX} is damaged: {error}") from error
+    return header.format.removeprefix("rac-edge-")
+
+
+class FolderDraft:
+    """A folder being written, which can be opened for checking before it takes its final place."""
+
+    def __init__(self, path: Path, kind: Kind) -> None:
+        self.path = path
+        self._index = _Index(f"rac-edge-{kind}", FORMAT_VERSION, {})
+
+    def write(self, name: str, content: bytes) -> None:
+        _write_durably(self.path / name, content)
+        self._index.sha256[name] = hashlib.sha256(content).hexdigest()
+        _write_durably(self.path / INDEX, to_json(self._index))
+
+
+def check_replaceable(path: Path, kind: Kind) -> None:
+    """Refuses an output folder that holds anything we did not write."""
+    if not path.exists() or (path.is_dir() and not any(path.iterdir())):
+        return
+    try:
+        index = msgspec.json.decode((path / INDEX).read_bytes(), type=_Index)
+    except (OSError, msgspec.DecodeError, UnicodeDecodeError):
+        index = None
+    if index is None or index.format != f"rac-edge-{kind}":
+        raise RacError(f"{path} exists and is not a {kind}: choose another output, or remove it")
+    ours = {INDEX, ".DS_Store", *index.sha256}
+    for file in path.rglob("*"):
+        name = file.relative_to(path).as_posix()
+        if name not in ours and (file.is_symlink() or not file.is_dir()):
+            raise RacError(
+                f"{path} holds {name}, which rac-edge did not write: move it or choose another output"
+            )
+
+
+@contextmanager
+def scratch_beside(path: Path) -> Iterator[Path]:
+    """A temporary folder on the same file system as `path`, so that renames are atomic."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f".{path.name}.partial-", dir=path.parent) as scratch:
+        yield Path(scratch)
+
+
+@contextmanager
+def writing_folder(path: Path, kind: Kind) -> Iterator[FolderDraft]:
+    """Replaces `path` with the draft only if the block succeeds."""
+    check_replaceable(path, kind)
+    target = path.resolve()
+    with scratch_beside(target) as scratch:
+        draft = FolderDraft(scratch / target.name, kind)
+        yield draft
+        check_replaceable(path, kind)
+        # Outside the scratch folder, so that no failure between the renames can delete it.
+        previous = scratch.with_name(f"{scratch.name}.previous")
+        replacing = target.exists()
+        if replacing:
+            target.rename(previous)
+        try:
+            draft.path.rename(target)
+        except BaseException:
+            if replacing and not target.exists():
+                previous.rename(target)
+            raise
+        if replacing:
+            shutil.rmtree(previous)
+
+
+def write_file(path: Path, content: bytes) -> None:
+    target = path.resolve()
+    with scratch_beside(target) as scratch:
+        _write_durably(scratch / target.name, content)
+        (scratch / target.name).replace(target)
+
+
+def to_json(value: object) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(value), indent=1) + b"\n"
+
+
+def _write_durably(path: Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())

@@ -1,0 +1,1 @@
+"""Data sets, users' models, reference architectures and the training loop."""

@@ -1,0 +1,95 @@
+"""The one training loop, for trunks and for everything that calibration fits."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+from tqdm import tqdm
+
+from rac_runtime import RacError
+from rac_runtime.storage import write_file
+from rac_training.weights import read_metadata, tensor_bytes
+
+Batch = TypeVar("Batch")
+_WARM_UP_SHARE = 0.15
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """Where an interrupted job resumes from. `job` tells it from any other job."""
+
+    path: Path
+    job: str
+
+    def save(self, model: nn.Module, optimiser: torch.optim.Optimizer, epochs_done: int) -> None:
+        tensors = {f"model/{name}": tensor for name, tensor in model.state_dict().items()}
+        for index, state in optimiser.state_dict()["state"].items():
+            tensors |= {f"{index}/{name}": tensor for name, tensor in state.items()}
+        write_file(self.path, tensor_bytes(tensors, {"job": self.job, "epochs_done": str(epochs_done)}))
+
+    def restore(self, model: nn.Module, optimiser: torch.optim.Optimizer) -> int:
+        """Returns the number of epochs already done."""
+        if not self.path.exists():
+            return 0
+        metadata = read_metadata(self.path)
+        if metadata.get("job") != self.job:
+            raise RacError(
+                f"{self.path} is from training with other settings or images: "
+                "repeat that command to resume it, or delete the file to start again"
+            )
+        groups: dict[str, dict[str, Tensor]] = {}
+        for key, tensor in safetensors.torch.load_file(self.path).items():
+            group, _, name = key.partition("/")
+            groups.setdefault(group, {})[name] = tensor
+        model.load_state_dict(groups.pop("model"))
+        optimiser.load_state_dict(optimiser.state_dict() | {"state": {int(i): s for i, s in groups.items()}})
+        return int(metadata["epochs_done"])
+
+
+def fit(
+    model: nn.Module,
+    optimiser: torch.optim.Optimizer,
+    batches: Callable[[int], Iterable[Batch]],
+    loss_of: Callable[[Batch], Tensor],
+    *,
+    epochs: int,
+    steps_per_epoch: int,
+    title: str,
+    checkpoint: Checkpoint | None = None,
+) -> None:
+    """Warms the learning rate up to the optimiser's own, then lowers it to zero.
+
+    `batches(epoch)` must depend on the epoch alone, so that a resumed job equals an unbroken one.
+    """
+    first_epoch = checkpoint.restore(model, optimiser) if checkpoint else 0
+    peaks = [group["lr"] for group in optimiser.param_groups]
+    steps = epochs * steps_per_epoch
+    model.train()
+    with tqdm(
+        desc=title, total=steps, initial=first_epoch * steps_per_epoch, disable=None, leave=False
+    ) as bar:
+        for epoch in range(first_epoch, epochs):
+            total = torch.zeros(())
+            for step, batch in enumerate(batches(epoch), start=epoch * steps_per_epoch):
+                progress = (step + 0.5) / steps
+                rate = min(progress / _WARM_UP_SHARE, (1 - progress) / (1 - _WARM_UP_SHARE))
+                for group, peak in zip(optimiser.param_groups, peaks, strict=True):
+                    group["lr"] = peak * rate
+                loss = loss_of(batch)
+                optimiser.zero_grad()
+                loss.backward()
+                optimiser.step()
+                total = total + loss.detach()
+                bar.update()
+            mean_loss = float(total) / steps_per_epoch
+            if not math.isfinite(mean_loss):
+                raise RacError(f"{title} diverged in epoch {epoch + 1}: the loss is not finite")
+            bar.set_postfix(epoch=epoch + 1, loss=f"{mean_loss:.3f}")
+            if checkpoint:
+                checkpoint.save(model, optimiser, epoch + 1)
+    model.eval()
