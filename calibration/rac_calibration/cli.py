@@ -26,12 +26,15 @@ from rac_training import holdout
 @click.option("--std", type=numbers(float), help="Per channel.")
 @click.option("--crop", type=float, help="The central fraction of a photo to keep.  [default: 1]")
 @click.option("--classes", help="Names in the model's order, with commas.  [default: folders, sorted]")
-@click.option("--policy", type=choice("rac"), default="rac")
+@click.option("--policy", type=choice("rac"), default="rac", expose_value=False)
 @click.option("--layers", type=numbers(int), help="Two or more validation layers.  [default: chosen]")
 @click.option("-k", "--k", type=click.IntRange(1), help="Maps per class.  [default: chosen]")
 @click.option("--delta", type=click.FloatRange(0, 1), help="Confidence threshold.  [default: chosen]")
 @click.option("--max-fnr", type=click.FloatRange(0, 100), default=10.0, help="Target, in percent.")
 @click.option("--min-tnr", type=click.FloatRange(0, 100), default=43.0, help="Target, in percent.")
+@click.option(
+    "--max-wrong", type=click.FloatRange(0), default=67.0, help="Target, in percent of the whole model's."
+)
 def main(
     model: str | None,
     weights: Path,
@@ -43,8 +46,10 @@ def main(
     std: tuple[float, ...] | None,
     crop: float | None,
     classes: str | None,
-    policy: str,
-    **settings: Any,
+    layers: tuple[int, ...] | None,
+    k: int | None,
+    delta: float | None,
+    **targets: float,
 ) -> None:
     """Add early exits and error detection to a trained model.
 
@@ -53,6 +58,7 @@ def main(
     """
     from rac_calibration.calibrate import calibrate
     from rac_calibration.rac import RacPolicy
+    from rac_calibration.search import Targets
     from rac_training.models import build_model
     from rac_training.weights import load_weights, read_record
 
@@ -86,7 +92,7 @@ def main(
             validation,
             classes=names,
             preprocessing=preprocessing,
-            policy={"rac": RacPolicy}[policy](**settings),
+            policy=RacPolicy(layers, k, delta, Targets(**targets)),
             scratch=scratch,
         )
     run.save(output)

@@ -1,9 +1,9 @@
 """The rac policy: banks at two or more hidden layers, whose consensus answers, declines or goes on."""
 
+import logging
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import combinations
+from dataclasses import astuple, dataclass, field
 
 import torch
 from torch import Tensor
@@ -16,7 +16,16 @@ from rac_calibration.graph import Graph
 from rac_calibration.policy import Design, Job, trunk_batches
 from rac_calibration.relevance import relevance_matrices
 from rac_calibration.run import first_verdict
-from rac_calibration.search import DELTAS, Setting, Targets, candidate_ks, candidate_layers, given_layers
+from rac_calibration.search import (
+    DELTAS,
+    Setting,
+    Targets,
+    candidate_ks,
+    candidate_layers,
+    candidate_pairs,
+    choose,
+    given_layers,
+)
 from rac_calibration.trunk import Layer, Trunk
 from rac_runtime import RacError
 from rac_runtime.errors import log
@@ -40,24 +49,18 @@ class _Candidate:
 
 @dataclass(frozen=True)
 class RacPolicy:
-    """Whichever of `layers`, `k` and `delta` is None is chosen on the validation images.
-
-    The choice is the cheapest that meets `max_fnr` and `min_tnr`, which are in percent.
-    """
+    """Whichever of `layers`, `k` and `delta` is None is chosen on validation images, to meet `targets`."""
 
     layers: Sequence[int] | None = None
     k: int | None = None
     delta: float | None = None
-    max_fnr: float = 10.0
-    min_tnr: float = 43.0
+    targets: Targets = field(default_factory=Targets)
 
     def __post_init__(self) -> None:
         if self.k is not None and self.k < 1:
             raise RacError(f"k must be at least 1, not {self.k}")
         if self.delta is not None and not 0 <= self.delta <= 1:
             raise RacError(f"delta must be from 0 to 1, not {self.delta}")
-        if not (0 <= self.max_fnr <= 100 and 0 <= self.min_tnr <= 100):
-            raise RacError("the FNR and TNR targets must be from 0 to 100")
 
     def design(self, job: Job) -> Design:
         trunk = job.trunk
@@ -95,7 +98,7 @@ class RacPolicy:
         return Design(
             stages=_stages(trunk, chosen, early, final),
             thresholds={"delta": Threshold(setting.delta, 0.0, 1.0)},
-            added_parameters=sum(candidate.bank.size for candidate in chosen),
+            added_parameters=sum(candidate.bank.trained_parameters for candidate in chosen),
             settings={"policy": "rac", "layers": setting.layers, "k": setting.k, "delta": setting.delta},
             evidence={f"relevance_{number}": matrix.numpy() for number, matrix in relevance.items()},
             result=first_verdict(
@@ -114,24 +117,23 @@ class RacPolicy:
         validation: Features,
     ) -> Setting:
         right = int((validation.logits.argmax(1) == validation.labels).sum())
-        targets = Targets(self.max_fnr, self.min_tnr, right, len(validation.labels) - right)
-        groups = combinations(layers, 2 if self.layers is None else len(layers))
         settings = [
             setting
-            for group in groups
+            for group in (candidate_pairs(layers) if self.layers is None else [tuple(layers)])
             for k in ks
             for setting in self._settings(trunk, [candidates[number, k] for number in group], k, validation)
         ]
-        best = targets.best(settings)
-        log.info("Chose layers %s, k %d, delta %g", " and ".join(map(str, best.layers)), best.k, best.delta)
-        if targets.shortfall(best.quality):
-            log.warning(
-                "These %d validation images do not show FNR at most %g%%, TNR at least %g%% and no more "
-                "wrong answers than the whole model. This is the nearest setting.",
-                len(validation.labels),
-                self.max_fnr,
-                self.min_tnr,
-            )
+        best, standing = choose(settings, self.targets, right, len(validation.labels) - right)
+        log.log(
+            logging.INFO if standing == "met" else logging.WARNING,
+            "Layers %s, k %d, delta %g. Targets %s: FNR at most %g%%, TNR at least %g%%, "
+            "wrong answers at most %g%% of the whole model's",
+            " and ".join(map(str, best.layers)),
+            best.k,
+            best.delta,
+            standing,
+            *astuple(self.targets),
+        )
         return best
 
     def _settings(

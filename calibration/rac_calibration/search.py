@@ -10,9 +10,10 @@ from rac_runtime.quality import Quality
 
 DELTAS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
 # Earlier maps are not class-specific, and later ones save nothing and repeat the trunk's mistakes.
-_COST_RANGE = (0.45, 0.95)
-_MAX_CANDIDATES = 8
-_SMALLEST_K = 16
+_COST_RANGE = (1 / 3, 0.95)
+_MAX_CANDIDATES = 16
+_MAX_PAIR_GAP = 3
+_SMALLEST_K = 4
 _Z_95 = 1.645
 _AS_CHEAP = 1.02  # too small a saving to give up right answers for
 
@@ -27,32 +28,44 @@ class Setting:
 
 @dataclass(frozen=True)
 class Targets:
-    """In percent. A setting meets them if it does so at 95% confidence, taken by itself."""
+    """In percent. `max_wrong` is a share of the whole model's wrong answers."""
 
-    max_fnr: float
-    min_tnr: float
-    trunk_right: int
-    trunk_wrong: int
+    max_fnr: float = 10.0
+    min_tnr: float = 43.0
+    max_wrong: float = 67.0
 
-    def shortfall(self, quality: Quality) -> float:
-        """By how many points the setting misses. It may never give more wrong answers than the trunk."""
-        trunk_error = 100 * self.trunk_wrong / (self.trunk_right + self.trunk_wrong)
-        misses = [quality.wrong - trunk_error]
+    def __post_init__(self) -> None:
+        if not (0 <= self.max_fnr <= 100 and 0 <= self.min_tnr <= 100 and self.max_wrong >= 0):
+            raise RacError("the FNR and TNR targets must be from 0 to 100, and wrong answers at least 0")
+
+    def missed_images(self, quality: Quality, right: int, wrong: int, z: float) -> float:
+        """How far a setting misses, given the trunk's counts, with FNR and TNR `z` errors to the bad side."""
+        misses = [quality.wrong * (right + wrong) - self.max_wrong * wrong]
         if quality.fnr is not None:
-            misses.append(_wilson(quality.fnr, self.trunk_right, _Z_95) - self.max_fnr)
+            misses.append((_wilson(quality.fnr, right, z) - self.max_fnr) * right)
         if quality.tnr is not None:
-            # Counted in images, as FNR is, so that a few errors cannot outweigh many right answers.
-            missed = self.min_tnr - _wilson(quality.tnr, self.trunk_wrong, -_Z_95)
-            misses.append(missed * self.trunk_wrong / max(1, self.trunk_right))
-        return sum(miss for miss in misses if miss > 1e-9)
+            misses.append((self.min_tnr - _wilson(quality.tnr, wrong, -z)) * wrong)
+        return round(sum(miss for miss in misses if miss > 0) / 100, 6)
 
-    def best(self, settings: Sequence[Setting]) -> Setting:
-        """Of those that meet the targets, or else miss them least: the most correct of the cheapest."""
-        least = min(self.shortfall(setting.quality) for setting in settings)
-        nearest = [setting for setting in settings if self.shortfall(setting.quality) == least]
-        budget = _AS_CHEAP * min(setting.quality.ops for setting in nearest)
-        cheapest = [setting for setting in nearest if setting.quality.ops <= budget]
-        return max(cheapest, key=lambda s: (s.quality.correct, -s.quality.wrong, -s.quality.ops))
+
+def choose(settings: Sequence[Setting], targets: Targets, right: int, wrong: int) -> tuple[Setting, str]:
+    """The most correct of the cheapest settings that meet the targets, and how firmly they meet them.
+
+    Each looser standard applies only if no setting passes the one before.
+    """
+    for z, standing in ((_Z_95, "met"), (0.0, "met without a margin"), (-_Z_95, "missed")):  # noqa: B007
+        misses = [targets.missed_images(setting.quality, right, wrong, z) for setting in settings]
+        if not (least := min(misses)):
+            break
+    nearest = [setting for setting, miss in zip(settings, misses, strict=True) if miss == least]
+    budget = _AS_CHEAP * min(setting.quality.ops for setting in nearest)
+    cheapest = [setting for setting in nearest if setting.quality.ops <= budget]
+    return max(cheapest, key=lambda s: (s.quality.correct, -s.quality.wrong, -s.quality.ops)), standing
+
+
+def candidate_pairs(layers: Sequence[int]) -> list[tuple[int, ...]]:
+    """Layers far apart cost as much as the deeper one and disagree as often as the shallower is wrong."""
+    return [(a, b) for i, a in enumerate(layers) for b in layers[i + 1 : i + 1 + _MAX_PAIR_GAP]]
 
 
 def candidate_layers(trunk: Trunk) -> list[Layer]:
@@ -62,7 +75,7 @@ def candidate_layers(trunk: Trunk) -> list[Layer]:
         raise RacError("the rac policy needs a model with at least two convolutional layers")
     middle = [layer for layer in layers if _COST_RANGE[0] <= layer.cost <= _COST_RANGE[1]]
     narrow = [layer for layer in middle if layer.live == 1]
-    if len(middle) > _MAX_CANDIDATES and len(narrow) >= _MAX_CANDIDATES // 2:
+    if len(middle) > _MAX_CANDIDATES and len(narrow) >= _MAX_CANDIDATES // 3:
         middle = narrow
     if len(middle) < 2:
         return layers[-3:]

@@ -34,16 +34,22 @@ def _one_line_errors() -> Iterator[None]:
         raise click.ClickException(printable(str(error))) from error
 
 
+class _Echo(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        click.echo(printable(record.getMessage()), err=True)
+
+
+_TO_STDERR = _Echo()
+
+
 class Command(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         with _one_line_errors():
             return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
-        handler = logging.StreamHandler()
-        log.addHandler(handler)
+        log.addHandler(_TO_STDERR)
         log.setLevel(logging.INFO)
-        ctx.call_on_close(lambda: log.removeHandler(handler))
         with _one_line_errors():
             return super().invoke(ctx)
 
