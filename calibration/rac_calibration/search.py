@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import NormalDist
 
 from rac_calibration.trunk import Layer, Trunk
 from rac_runtime import RacError
@@ -14,7 +15,7 @@ _COST_RANGE = (1 / 3, 0.95)
 _MAX_CANDIDATES = 16
 _MAX_PAIR_GAP = 3
 _SMALLEST_K = 4
-_Z_95 = 1.645
+_RISK = 0.05
 _AS_CHEAP = 1.02  # too small a saving to give up right answers for
 
 
@@ -53,7 +54,10 @@ def choose(settings: Sequence[Setting], targets: Targets, right: int, wrong: int
 
     Each looser standard applies only if no setting passes the one before.
     """
-    for z, standing in ((_Z_95, "met"), (0.0, "met without a margin"), (-_Z_95, "missed")):  # noqa: B007
+    # Among many settings some pass by luck, and the cheapest is likely one: so they share the risk.
+    alone, together = (NormalDist().inv_cdf(1 - _RISK / count) for count in (1, len(settings)))
+    standards = {"met": together, "probably met": alone, "met without a margin": 0.0, "missed": -alone}
+    for standing, z in standards.items():  # noqa: B007
         misses = [targets.missed_images(setting.quality, right, wrong, z) for setting in settings]
         if not (least := min(misses)):
             break

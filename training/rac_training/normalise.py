@@ -27,4 +27,4 @@ class Normalise(nn.Module):
         x = images.float().permute(0, 3, 1, 2)  # TensorRT transposes floats but not uint8
         if self.grey:
             x = (x * self.luma).sum(1, keepdim=True)
-        return x * self.scale + self.shift
+        return (x * self.scale + self.shift).contiguous()  # models that call view() count on it

@@ -111,7 +111,9 @@ def _measure_pixels(samples: Sequence[Sample], size: tuple[int, int], class_coun
 def _train(
     network: nn.Module, images: LabelledImages, recipe: Recipe, checkpoint: Checkpoint, device: str
 ) -> None:
-    network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    # Faster, but a user's model may call view(), and PyTorch's CPU backward can hang on under 8 channels.
+    if ":" not in recipe.model and recipe.width >= 8:
+        network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     steps = min(math.ceil(len(images) / recipe.batch), len(images) // 2)  # BatchNorm needs two images
 
     def batches(epoch: int) -> Iterator[tuple[Tensor, Tensor]]:

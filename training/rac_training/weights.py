@@ -83,7 +83,7 @@ def _read_state(path: Path) -> Mapping[str, Tensor]:
             state = safetensors.torch.load_file(path)
         else:
             state = torch.load(path, map_location="cpu", weights_only=True)
-    except OSError:
+    except (FileNotFoundError, PermissionError):
         raise
     except Exception as error:  # the unpickler raises whatever a damaged file leads it to
         cause = (

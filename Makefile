@@ -1,0 +1,32 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test setup wheelhouse
+
+demo: $(VENV)/.toolkit
+	$(BIN)/rac-demo
+
+test: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/pytest
+
+setup: $(VENV)/.development
+
+# What tests/run_on_gpu.sh may lack on a machine with no network, beside torch, ONNX and cuda-bindings.
+GPU_PYTHON ?= 3.12
+wheelhouse: $(VENV)/.toolkit
+	$(BIN)/pip download --quiet --dest $@ --python-version $(GPU_PYTHON) --only-binary :all: \
+		click hypothesis msgspec pillow pytest setuptools tqdm
+
+$(VENV)/.toolkit: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[cpu]"
+	touch $@
+
+$(VENV)/.development: $(VENV)/.toolkit
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[cpu,dev]"
+	touch $@

@@ -1,0 +1,110 @@
+import msgspec
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+from rac_calibration.graph import Graph
+from rac_runtime import Preprocessing, RacError
+from rac_training.architectures import ARCHITECTURES
+from rac_training.normalise import Normalise
+from tests.support import PIXELS, SmallNet, random_images, scrambled, trunk_of
+
+
+@pytest.fixture(scope="module")
+def model():
+    return scrambled(SmallNet())
+
+
+@pytest.fixture(scope="module")
+def trunk(model):
+    return trunk_of(model)
+
+
+def test_layers_count_convolutions_but_not_shortcuts(trunk):
+    assert [(layer.number, layer.shape, layer.live) for layer in trunk.layers.values()] == [
+        (1, (8, 8, 8), 1),
+        (2, (8, 4, 4), 2),
+        (3, (8, 4, 4), 1),
+        (4, (16, 2, 2), 2),
+        (5, (16, 2, 2), 1),
+        (6, (8, 2, 2), 2),
+        (7, (24, 2, 2), 1),
+    ]
+
+
+def test_a_layer_is_its_maps_after_the_sum_and_relu(model, trunk):
+    images = random_images(2)
+    maps = model.blocks[0](model.stem(Normalise(PIXELS)(images)))
+    torch.testing.assert_close(trunk.tapped([trunk.layers[3]], logits=False)(images)[0], maps)
+
+
+@given(st.sets(st.integers(1, 7), min_size=1), st.integers(1, 5))
+def test_segments_chain_to_the_model_wherever_it_is_cut(model, trunk, numbers, batch):
+    values = {"images": random_images(batch)}
+    segments = trunk.segments([trunk.layers[number] for number in sorted(numbers)])
+    for segment in segments:
+        outputs = segment(*(values[name] for name in segment.structure.inputs))
+        values |= zip(segment.structure.outputs, outputs, strict=True)
+    torch.testing.assert_close(values[trunk.logits], model(Normalise(PIXELS)(values["images"])))
+    assert sum(sum(segment.node_macs()) for segment in segments) == trunk.macs
+
+
+@pytest.mark.parametrize(("name", "layers"), [("vgg16", 13), ("resnet18", 17), ("resnet34", 33)])
+def test_reference_architectures_have_the_paper_s_layer_numbers(name, layers):
+    trunk = trunk_of(ARCHITECTURES[name](4, width=2), 4, Preprocessing(32, 32, PIXELS.mean, PIXELS.std))
+    assert list(trunk.layers) == list(range(1, layers + 1))
+
+
+def test_macs_by_hand_and_a_final_softmax_is_dropped():
+    layers = nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU(), nn.Flatten(), nn.Linear(144, 10))
+    trunk = trunk_of(nn.Sequential(layers, nn.Softmax(1)))
+    assert trunk.macs == 6 * 6 * 4 * 27 + 144 * 10
+    images = random_images(2)
+    torch.testing.assert_close(trunk.graph(images)[0], layers(Normalise(PIXELS)(images)))
+
+
+def test_a_stored_graph_computes_the_same(trunk):
+    images = random_images(2)
+    torch.testing.assert_close(Graph.from_files(trunk.graph.to_files())(images), trunk.graph(images))
+
+
+def test_a_stored_graph_cannot_name_a_file(trunk):
+    files = trunk.graph.to_files()
+    structure = msgspec.json.decode(files["json"])
+    structure["nodes"][0] |= {"op": "from_file.default", "args": ["notes.txt"]}
+    with pytest.raises(msgspec.ValidationError, match="not supported"):
+        Graph.from_files(files | {"json": msgspec.json.encode(structure)})
+
+
+def test_the_user_s_model_is_left_as_it_was():
+    model = SmallNet().train()
+    before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    trunk_of(model)
+    assert model.training
+    torch.testing.assert_close(dict(model.state_dict()), before, atol=0, rtol=0)
+
+
+class Branching(SmallNet):
+    def forward(self, x):
+        return super().forward(x if x.sum() > 0 else -x)
+
+
+class Random(SmallNet):
+    def forward(self, x):
+        return nn.functional.dropout(super().forward(x))
+
+
+@pytest.mark.parametrize(
+    ("build", "classes", "cause"),
+    [
+        (Branching, 10, "cannot capture"),
+        (Random, 10, "deterministic"),
+        (SmallNet, 7, "there are 7 classes"),
+        (lambda: nn.Conv2d(1, 10, 8), 10, "fails on 3x8x8 images"),
+    ],
+)
+def test_models_that_cannot_work_are_refused(build, classes, cause):
+    with pytest.raises(RacError, match=cause):
+        trunk_of(build(), classes)

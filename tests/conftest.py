@@ -1,0 +1,94 @@
+"""One small model, really trained, calibrated and exported once for all tests."""
+
+import shutil
+
+import numpy as np
+import pytest
+from hypothesis import settings
+
+from rac_benchmarks.demo import write_images
+from rac_calibration.cli import main as calibrate
+from rac_calibration.run import Run
+from rac_export.cli import main as export
+from rac_runtime import RacError
+from rac_runtime.cuda_device import CudaDevice
+from rac_runtime.folders import image_files
+from rac_training.cli import main as train
+from tests.support import succeeds
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
+settings.load_profile("seeded")
+
+MODEL = "tests.support:SmallNet"
+
+
+def has_gpu():
+    try:
+        CudaDevice().close()
+    except RacError:
+        return False
+    return True
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not has_gpu():
+        pytest.skip("no CUDA GPU")
+    if item.get_closest_marker("no_gpu") and has_gpu():
+        pytest.skip("checks what happens with no GPU")
+
+
+@pytest.fixture(scope="session")
+def work(tmp_path_factory):
+    return tmp_path_factory.mktemp("work")
+
+
+@pytest.fixture(scope="session")
+def data(work):
+    write_images(work / "data", per_class=150)
+    return work / "data"
+
+
+@pytest.fixture(scope="session")
+def weights(work, data):
+    path = work / "trunk.safetensors"
+    recipe = ["--size", 16, "--epochs", 6, "--batch", 32, "--val-fraction", 0.2, "--learning-rate", 0.05]
+    succeeds(train, "--model", MODEL, "--data", data / "train", *recipe, "-o", path)
+    return path
+
+
+@pytest.fixture(scope="session")
+def run_folder(work, data, weights):
+    """Three banks, cut inside a residual block and before a concatenation, so two tensors cross twice."""
+    source = ["--model", MODEL, "--weights", weights, "--data", data / "train"]
+    succeeds(calibrate, *source, "--layers", "3,4,6", "-k", 8, "--delta", 0.6, "-o", work / "run")
+    return work / "run"
+
+
+@pytest.fixture(scope="session")
+def run(run_folder):
+    return Run.load(run_folder)
+
+
+@pytest.fixture(scope="session")
+def bundle(work, run_folder):
+    succeeds(export, run_folder, "--engine", "onnx", "--precision", "fp32", "-o", work / "bundle")
+    return work / "bundle"
+
+
+@pytest.fixture
+def bundle_copy(bundle, tmp_path):
+    return shutil.copytree(bundle, tmp_path / "copy")
+
+
+@pytest.fixture(scope="session")
+def images(data, run):
+    """The 1,000 test images, preprocessed and shuffled."""
+    pixels = np.stack([run.manifest.preprocessing.prepare(path) for path in image_files(data / "test")])
+    return np.random.default_rng(0).permutation(pixels)
+
+
+@pytest.fixture(scope="session")
+def expected(run, images):
+    result = run.decide(images)
+    assert len(set(zip(result.exit, result.decided, strict=True))) == 4, "every branch of the rule must occur"
+    return result

@@ -1,0 +1,28 @@
+#!/usr/bin/env bash
+# Runs the GPU tests and a GPU benchmark with this machine's own Python, torch and cuda-bindings.
+# Usage: tests/run_on_gpu.sh OUTPUT_FOLDER
+set -euo pipefail
+mkdir -p "${1:?give an output folder}"
+output=$(realpath "$1")
+cd "$(dirname "$0")/.."
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+
+# A .pth file, because --system-site-packages would not see into another virtual environment.
+python3 -m venv "$work/venv"
+python3 -c 'import site; print("\n".join(site.getsitepackages()))' \
+    >"$("$work/venv/bin/python" -c 'import site; print(site.getsitepackages()[0])')/machine.pth"
+export PATH="$work/venv/bin:$PATH"
+if [ -d wheelhouse ]; then export PIP_NO_INDEX=1 PIP_FIND_LINKS=$PWD/wheelhouse; fi
+extras=$(python -c 'import onnxruntime' 2>/dev/null && echo toolkit || echo cpu)
+pip install --quiet --editable ".[$extras]" pytest hypothesis
+
+status=0
+pytest -m gpu 2>&1 | tee "$output/gpu-tests.txt" || status=1
+rac-demo -o "$work/demo" --epochs 3
+rac-export "$work/demo/run" --engine torch -o "$work/bundle"
+for batch in 1 64; do
+    rac-bench "$work/bundle" --data "$work/demo/test" --device cuda --batch $batch \
+        --json "$output/demo-batch-$batch.json"
+done
+exit $status

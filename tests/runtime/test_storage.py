@@ -1,0 +1,96 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from rac_runtime import Classifier, RacError
+from rac_runtime.storage import StoredFolder, writing_folder
+from tests.support import contents, rewrite
+
+
+def write(path, text, kind="bundle"):
+    with writing_folder(path, kind) as draft:
+        draft.write("parts/a", text)
+
+
+def test_our_folder_is_replaced_and_nothing_is_left_beside_it(tmp_path):
+    write(tmp_path / "out", b"old")
+    write(tmp_path / "out", b"new")
+    assert StoredFolder(tmp_path / "out", "bundle").read("parts/a") == b"new"
+    assert [path.name for path in tmp_path.iterdir()] == ["out"]
+
+
+def test_a_failure_while_writing_keeps_the_old_folder(tmp_path):
+    write(tmp_path / "out", b"old")
+    before = contents(tmp_path)
+    with pytest.raises(OSError, match="full"), writing_folder(tmp_path / "out", "bundle") as draft:
+        draft.write("parts/a", b"new")
+        raise OSError("disk full")
+    assert contents(tmp_path) == before
+
+
+def test_an_interrupt_between_the_renames_puts_the_old_folder_back(tmp_path, monkeypatch):
+    write(tmp_path / "out", b"old")
+    before, rename = contents(tmp_path), Path.rename
+
+    def interrupted(source, target):
+        if source.parent != tmp_path:
+            raise KeyboardInterrupt
+        return rename(source, target)
+
+    monkeypatch.setattr(Path, "rename", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        write(tmp_path / "out", b"new")
+    assert contents(tmp_path) == before
+
+
+def test_folders_with_anything_else_in_them_are_never_replaced(tmp_path):
+    write(tmp_path / "run", b"old", "run")
+    write(tmp_path / "added", b"old")
+    (tmp_path / "photos").mkdir()
+    for path in ("added/parts/notes.txt", "photos/index.json", "file"):
+        (tmp_path / path).write_text("{}")
+    before = contents(tmp_path)
+    for name in ("run", "added", "photos", "file"):
+        with pytest.raises(RacError, match="choose another output"):
+            write(tmp_path / name, b"new")
+    assert contents(tmp_path) == before
+
+
+def edit_index(folder, change):
+    index = json.loads((folder / "index.json").read_text())
+    change(index)
+    (folder / "index.json").write_text(json.dumps(index))
+
+
+def edit_manifest(folder, change):
+    manifest = json.loads((folder / "manifest.json").read_text())
+    change(manifest)
+    rewrite(folder, "manifest.json", json.dumps(manifest).encode())
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda b: (b / "index.json").unlink(), "no index.json"),
+        (lambda b: (b / "index.json").write_text("{"), "index.json is damaged"),
+        (lambda b: (b / "parts/whole.onnx").unlink(), "whole.onnx is missing"),
+        (lambda b: (b / "parts/bank1.onnx").write_bytes(b""), "bank1.onnx does not match its checksum"),
+        (lambda b: (b / "manifest.json").write_text("{}"), "manifest.json does not match its checksum"),
+        (lambda b: edit_index(b, lambda i: i.update(version=2)), "upgrade rac-edge"),
+        (lambda b: edit_index(b, lambda i: i["sha256"].update({"../x": ""})), "points outside"),
+        (lambda b: rewrite(b, "parts/gate0.onnx", b"junk"), "cannot load part gate0"),
+        (lambda b: edit_manifest(b, lambda m: m["plan"]["stages"].reverse()), "nothing before part"),
+        (lambda b: edit_manifest(b, lambda m: m["plan"]["stages"][1]["parts"].pop()), "tensors listed"),
+        (lambda b: edit_manifest(b, lambda m: m["preprocessing"].update(height=9)), "not the preprocessed"),
+    ],
+)
+def test_a_damaged_bundle_is_refused_by_name(bundle_copy, damage, cause):
+    damage(bundle_copy)
+    with pytest.raises(RacError, match=cause):
+        Classifier(bundle_copy)
+
+
+def test_a_run_is_not_taken_for_a_bundle(run_folder):
+    with pytest.raises(RacError, match="is a run, not a bundle"):
+        Classifier(run_folder)

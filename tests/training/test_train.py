@@ -1,0 +1,100 @@
+import shutil
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rac_benchmarks.demo import write_images
+from rac_runtime.folders import labelled_files
+from rac_training import holdout
+from rac_training.cli import main
+from rac_training.datasets import LabelledImages
+from rac_training.loop import Checkpoint
+from rac_training.trunk import augment
+from rac_training.weights import read_record
+from tests.support import error_of, invoke, random_images, succeeds
+
+
+@pytest.fixture
+def folder(tmp_path):
+    write_images(tmp_path / "data", per_class=6)
+    return tmp_path / "data" / "train"
+
+
+def options(folder, model="vgg16"):
+    return ["--model", model, "--width", 2, "--size", 16, "--batch", 16, "--epochs", 2, "--data", folder]
+
+
+@pytest.mark.parametrize("model", ["vgg16", "ResNet-18", "resnet34"])
+def test_training_never_sees_the_recorded_slice_even_as_copies(folder, tmp_path, model, monkeypatch):
+    for path in list(folder.rglob("*.png")):
+        shutil.copy(path, path.with_name(f"copy of {path.name}"))
+    trained_on = set()
+    save = Checkpoint.save
+    load = LabelledImages.load
+    loaded = []
+    monkeypatch.setattr(
+        LabelledImages, "load", lambda s, i: loaded.extend(s._samples[n] for n in i) or load(s, i)
+    )
+    monkeypatch.setattr(Checkpoint, "save", lambda *arguments: trained_on.update(loaded) or save(*arguments))
+    succeeds(main, *options(folder, model), "-o", tmp_path / "w.safetensors")
+    record = read_record(tmp_path / "w.safetensors")
+    training, validation = holdout.split(labelled_files(folder, record.classes), record.held_out)
+    assert (len(training), len(validation)) == (100, 20)
+    assert trained_on == set(training)
+
+
+def test_an_interrupted_job_resumes_to_the_same_weights(folder, tmp_path, monkeypatch):
+    succeeds(main, *options(folder), "-o", tmp_path / "unbroken.safetensors")
+    save, output, saved = Checkpoint.save, tmp_path / "resumed.safetensors", []
+
+    def save_and_stop(self, model, optimiser, epochs_done):
+        save(self, model, optimiser, epochs_done)
+        saved.append(epochs_done)
+        if epochs_done == 1:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Checkpoint, "save", save_and_stop)
+    assert invoke(main, *options(folder), "-o", output).exit_code == 1
+    assert not output.exists()
+    assert "other settings" in error_of(main, *options(folder), "--seed", 5, "-o", output)
+    succeeds(main, *options(folder), "-o", output)
+    assert saved == [1, 2]
+    assert output.read_bytes() == (tmp_path / "unbroken.safetensors").read_bytes()
+    assert not list(tmp_path.glob("*.resume"))
+
+
+def test_someone_else_s_file_is_not_replaced(folder, tmp_path):
+    (tmp_path / "w.safetensors").write_text("mine")
+    assert "did not write it" in error_of(main, *options(folder), "-o", tmp_path / "w.safetensors")
+    assert (tmp_path / "w.safetensors").read_text() == "mine"
+
+
+def test_an_empty_class_is_named(folder, tmp_path):
+    (folder / "hats").mkdir()
+    assert "hats has no images" in error_of(main, *options(folder), "-o", tmp_path / "w.safetensors")
+
+
+@pytest.mark.no_gpu
+def test_no_gpu_is_an_error(folder, tmp_path):
+    assert "no CUDA GPU" in error_of(
+        main, *options(folder), "--device", "cuda", "-o", tmp_path / "w.safetensors"
+    )
+
+
+@pytest.mark.gpu
+def test_training_on_a_gpu_learns(data, tmp_path):
+    recipe = ["--model", "resnet18", "--width", 16, "--epochs", 6, "--batch", 32, "--device", "cuda"]
+    output = succeeds(main, *recipe, "--data", data / "train", "-o", tmp_path / "w.safetensors").stdout
+    assert float(output.rpartition(": ")[2].partition("%")[0]) > 60
+
+
+@given(st.integers(0, 999), st.booleans())
+def test_augmenting_only_shifts_and_mirrors(seed, flip):
+    torch.manual_seed(seed)
+    (image,) = images = random_images(1, seed)
+    windows = [image[top : top + 6, left : left + 6] for top in range(3) for left in range(3)]
+    windows += [window.flip(1) for window in windows if flip]
+    centre = augment(images, flip)[0, 1:7, 1:7]
+    assert any(torch.equal(centre, window) for window in windows)
