@@ -21,7 +21,7 @@ from rac_runtime.plan import TensorSpec
 
 BATCH_NORM = "_native_batch_norm_legit_no_training"
 _COPIES = ("clone", "alias", "detach", "lift_fresh_copy")
-_RESHAPES = ("view", "_unsafe_view", "reshape")
+_RESHAPES = ("view", "_unsafe_view", "reshape", "squeeze")  # squeeze() would also drop a batch of one
 _PLACEMENT = ("device", "layout", "pin_memory", "memory_format", "non_blocking")
 
 

@@ -15,11 +15,11 @@ from rac_runtime import RacError
 ALPHA, BETA = 2.0, 1.0
 _WEIGHTED = frozenset({"conv2d", "linear"})
 # Each unit keeps its relevance.
-_UNIT_WISE = ACTIVATIONS | {BATCH_NORM, "group_norm"}
+_UNIT_WISE = ACTIVATIONS | {BATCH_NORM, "group_norm", "instance_norm", "layer_norm", "sigmoid"}
 # Each output is one input, which takes all of its relevance.
 _ROUTING = frozenset(
     "cat max_pool2d adaptive_max_pool2d pad constant_pad_nd slice select split split_with_sizes "
-    "reshape permute transpose squeeze unsqueeze".split()
+    "amax max upsample_nearest2d reshape permute transpose unsqueeze".split()
 )
 # Each output is a sum, whose terms share its relevance in proportion.
 _SUMMING = frozenset({"add", "avg_pool2d", "adaptive_avg_pool2d", "mean", "sum"})
@@ -53,7 +53,7 @@ def propagate(graph: Graph, inputs: Tensor, at_output: Tensor, wanted: Sequence[
         if not pending:
             return found
         sources = [name for name in node.refs if name not in constants]
-        shares = _step(node, sources, values, relevance.pop(node.name))
+        shares = _step(node, sources, values, relevance.pop(node.name)) if sources else []
         for name, share in zip(sources, shares, strict=True):
             relevance[name] = relevance[name] + share if name in relevance else share
         del values[node.name]

@@ -6,6 +6,7 @@ from copy import deepcopy
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
+import msgspec
 import torch
 from torch import Tensor, nn
 
@@ -91,7 +92,7 @@ class Trunk:
 
 def capture_trunk(model: nn.Module, preprocessing: Preprocessing, class_count: int, images: Tensor) -> Trunk:
     """Captures a copy of the model, and checks the graph against it on real images."""
-    network = nn.Sequential(Normalise(preprocessing), deepcopy(model).cpu().float())
+    network = nn.Sequential(Normalise(preprocessing), _copy(model).cpu().float())
     check_logits(network, preprocessing, class_count)
     graph = capture(network, {IMAGES: TensorSpec(preprocessing.shape, "uint8")}, ["logits"])
     with torch.no_grad():
@@ -102,6 +103,25 @@ def capture_trunk(model: nn.Module, preprocessing: Preprocessing, class_count: i
         raise RacError(
             "the captured graph disagrees with the model: forward must be deterministic in eval mode"
         )
-    if graph.nodes[-1].kind in ("softmax", "log_softmax", "_softmax", "_log_softmax"):
-        graph = graph.section(0, len(graph.nodes) - 1, graph.nodes[-1].refs)  # gates take logits
-    return Trunk(graph)
+    return Trunk(_ending_in_logits(graph))
+
+
+def _copy(model: nn.Module) -> nn.Module:
+    # Pruning and weight_norm leave computed tensors on modules, which deepcopy refuses.
+    attributes = (value for module in model.modules() for value in vars(module).values())
+    return deepcopy(model, {id(v): v.detach() for v in attributes if isinstance(v, Tensor) and not v.is_leaf})
+
+
+def _ending_in_logits(graph: Graph) -> Graph:
+    """Gates take logits, so a final softmax or sigmoid goes, even behind a reshape."""
+    position = len(graph.nodes) - 1
+    while graph.nodes[position].kind == "reshape":
+        position -= 1
+    last = graph.nodes[position]
+    if last.kind not in ("softmax", "log_softmax", "_softmax", "_log_softmax", "sigmoid"):
+        return graph
+    (output,) = graph.structure.outputs
+    logits = Node(output, "reshape.default", [last.args[0], [-1, *graph.structure.specs[output].shape]])
+    return Graph(
+        msgspec.structs.replace(graph.structure, nodes=[*graph.nodes[:position], logits]), graph.constants
+    )

@@ -32,7 +32,7 @@ class TorchEngine:
         outputs = [_view(buffers[name]) for name in self._part.outputs]
 
         def launch() -> None:
-            with torch.cuda.stream(self._stream), _true_float32():
+            with torch.cuda.stream(self._stream), torch.device("cuda:0"), _true_float32():
                 for output, value in zip(outputs, self._graph(*inputs), strict=True):
                     output.copy_(value)
 

@@ -98,8 +98,8 @@ class Classifier:
         threshold = self._plan.thresholds.get(name)
         if threshold is None:
             raise RacError(f"there is no threshold {name!r}; this bundle has {list(self._plan.thresholds)}")
-        if not threshold.low <= value <= threshold.high:
-            raise RacError(f"{name} must be from {threshold.low:g} to {threshold.high:g}, not {value}")
+        if isinstance(value, str) or not threshold.low <= value <= threshold.high:
+            raise RacError(f"{name} must be from {threshold.low:g} to {threshold.high:g}, not {value!r}")
         with self._lock:
             self._open_scheduler().executor.set_threshold(name, value)
             self._thresholds[name] = value

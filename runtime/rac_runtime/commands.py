@@ -2,6 +2,8 @@
 
 import logging
 import re
+import signal
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -50,8 +52,13 @@ class Command(click.Command):
     def invoke(self, ctx: click.Context) -> Any:
         log.addHandler(_TO_STDERR)
         log.setLevel(logging.INFO)
-        with _one_line_errors():
-            return super().invoke(ctx)
+        # Unwinding on SIGTERM, as on Ctrl-C, removes caches and drafts.
+        previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+        try:
+            with _one_line_errors():
+                return super().invoke(ctx)
+        finally:
+            signal.signal(signal.SIGTERM, previous)
 
 
 def command(callback: Callable[..., None]) -> Command:
@@ -86,7 +93,7 @@ def runtime_options(callback: Callback) -> Callback:
     """The options of every command that opens a bundle."""
     options = [
         click.option("--device", type=choice("cpu", "cuda", "jetson"), default="cpu"),
-        click.option("--engine", help="onnx, trt or torch.  [default: the one the bundle was exported for]"),
+        click.option("--engine", help="onnx, trt or torch.  [default: onnx on the CPU, else as exported]"),
         click.option("--threads", type=click.IntRange(1), help="CPU threads.  [default: one per core]"),
         click.option("--delta", type=float, help="Confidence threshold in place of the calibrated one."),
     ]

@@ -15,6 +15,7 @@ from rac_runtime.errors import RacError, summary
 Pixels = NDArray[np.uint8]
 ImageSource = str | os.PathLike[str] | Image.Image | NDArray[Any]
 MAX_SIDE = 4096
+_AT_MOST_16_BITS = ("PNG", "PPM")
 
 
 class Preprocessing(Struct, frozen=True):
@@ -47,7 +48,7 @@ class Preprocessing(Struct, frozen=True):
         if isinstance(source, np.ndarray):
             check_pixels(source, dimensions=(3,))
             if source.shape == self.shape:
-                return source
+                return source.copy()  # a camera may refill its buffer before the batch runs
             image = Image.fromarray(source)
         else:
             image = decode(source)
@@ -76,14 +77,14 @@ def decode(source: object) -> Image.Image:
             return _upright_rgb(source)
         with Image.open(Path(source)) as image:
             return _upright_rgb(image)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+    except Exception as error:  # Pillow raises many kinds on damaged pixels and tags
         raise RacError(f"cannot read image {source}: {summary(error)}") from error
 
 
 def _upright_rgb(image: Image.Image) -> Image.Image:
+    if image.mode == "F" or (image.mode == "I" and image.format not in _AT_MOST_16_BITS):
+        raise ValueError("32-bit pixels have no known range")
     image = ImageOps.exif_transpose(image)
-    if image.mode == "F":
-        raise ValueError("floating-point pixels have no known range")
     if image.mode.startswith("I"):  # Pillow would clip 16-bit grey to white
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     return image.convert("RGB")

@@ -91,6 +91,8 @@ class FolderDraft:
 
 def check_replaceable(path: Path, kind: Kind) -> None:
     """Refuses an output folder that holds anything we did not write."""
+    if path.resolve() == Path.cwd() or os.path.ismount(path.resolve()):
+        raise RacError(f"the folder {path} cannot be replaced: choose another output, such as {path / kind}")
     if not path.exists() or (path.is_dir() and not any(path.iterdir())):
         return
     try:

@@ -1,11 +1,14 @@
 import msgspec
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch.nn.utils import prune
 
 from rac_calibration.graph import Graph
+from rac_calibration.relevance import propagate
 from rac_runtime import Preprocessing, RacError
 from rac_training.architectures import ARCHITECTURES
 from rac_training.normalise import Normalise
@@ -84,6 +87,36 @@ def test_the_user_s_model_is_left_as_it_was():
     trunk_of(model)
     assert model.training
     torch.testing.assert_close(dict(model.state_dict()), before, atol=0, rtol=0)
+
+
+class Headed(nn.Module):
+    def __init__(self, head):
+        super().__init__()
+        self.first, self.second, self.head = nn.Conv2d(3, 4, 3), nn.Conv2d(4, 10, 3), head
+        prune.l1_unstructured(self.first, "weight", 0.5)
+
+    def forward(self, x):
+        return self.head(self.second(self.first(x).relu()).relu())
+
+
+@pytest.mark.parametrize(
+    ("head", "logits"),
+    [
+        (lambda x: F.adaptive_avg_pool2d(x, 1).squeeze(), lambda x: x.mean((2, 3))),
+        (lambda x: F.adaptive_avg_pool2d(x, 1).log_softmax(1).flatten(1), lambda x: x.mean((2, 3))),
+        (lambda x: x.amax((2, 3)).sigmoid(), lambda x: x.amax((2, 3))),
+        (lambda x: F.interpolate(x, scale_factor=2).flatten(2).max(2)[0], lambda x: x.amax((2, 3))),
+        (lambda x: torch.cat([x[:, :8].sum((2, 3)), torch.zeros(x.size(0), 2)], 1), None),
+    ],
+)
+def test_pruned_models_with_heads_as_people_write_them(head, logits):
+    torch.manual_seed(0)
+    model, image = Headed(head), random_images(1)
+    trunk = trunk_of(model)
+    model.head = logits or head
+    torch.testing.assert_close(trunk.graph(image)[0], model(Normalise(PIXELS)(image)))
+    winner, maps = F.one_hot(trunk.graph(image)[0].argmax(1), 10).float(), trunk.layers[2].tensor
+    assert propagate(trunk.graph, image, winner, [maps])[maps].sum() == pytest.approx(1, abs=1e-4)
 
 
 class Branching(SmallNet):

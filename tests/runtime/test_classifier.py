@@ -81,6 +81,17 @@ def test_every_form_of_an_image_gives_the_same_result(classifier, data):
             np.testing.assert_array_equal(classifier.classify(form), classifier.classify(path))
 
 
+def test_a_camera_may_reuse_its_frame_buffer(classifier, images):
+    def frames(buffer):
+        for image in images[:20]:
+            buffer[:] = image
+            yield buffer
+
+    np.testing.assert_array_equal(
+        classifier.classify(frames(images[0].copy())), classifier.classify(images[:20])
+    )
+
+
 @pytest.mark.parametrize("nothing", [[], np.empty((0, 16, 16, 3), np.uint8)])
 def test_no_images_give_an_empty_result(classifier, nothing):
     assert [len(column) for column in classifier.classify(nothing)] == [0] * 4
@@ -95,6 +106,7 @@ def test_no_images_give_an_empty_result(classifier, nothing):
         (np.zeros((0, 16, 3), np.uint8), "height, width, 3"),
         ([np.zeros((3, 16, 16), np.uint8)], "height, width, 3"),
         ("nowhere.png", "cannot read image nowhere.png"),
+        (Image.new("I", (16, 16), 200), "32-bit pixels"),
         (None, "not NoneType"),
         (b"\x89PNG", "not bytes"),
     ],

@@ -22,6 +22,12 @@ def test_every_colour_mode_gives_the_same_pixels(tmp_path, mode):
     np.testing.assert_array_equal(PIXELS.prepare(tmp_path / "фото.TIFF"), np.dstack([GREY] * 3))
 
 
+@pytest.mark.parametrize("name", ["deep.png", "deep.pgm"])
+def test_sixteen_bit_files_keep_their_range(tmp_path, name):
+    Image.fromarray(GREY.astype(np.uint16) * 257).save(tmp_path / name)
+    np.testing.assert_array_equal(PIXELS.prepare(tmp_path / name)[..., 0], GREY)
+
+
 def test_a_rotated_photo_is_turned_upright(tmp_path):
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 6

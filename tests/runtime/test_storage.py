@@ -1,11 +1,13 @@
 import json
+import signal
 from pathlib import Path
 
 import pytest
 
 from rac_runtime import Classifier, RacError
+from rac_runtime.commands import command
 from rac_runtime.storage import StoredFolder, writing_folder
-from tests.support import contents, rewrite
+from tests.support import contents, invoke, rewrite
 
 
 def write(path, text, kind="bundle"):
@@ -55,6 +57,23 @@ def test_folders_with_anything_else_in_them_are_never_replaced(tmp_path):
         with pytest.raises(RacError, match="choose another output"):
             write(tmp_path / name, b"new")
     assert contents(tmp_path) == before
+
+
+def test_the_current_folder_is_not_replaced(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(RacError, match="cannot be replaced"):
+        write(Path(), b"new")
+
+
+def test_a_terminated_command_leaves_no_draft(tmp_path):
+    @command
+    def terminated():
+        with writing_folder(tmp_path / "out", "run") as draft:
+            draft.write("a", b"half")
+            signal.raise_signal(signal.SIGTERM)
+
+    assert invoke(terminated).exit_code == 143
+    assert not list(tmp_path.iterdir())
 
 
 def edit_index(folder, change):

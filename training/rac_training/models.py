@@ -22,6 +22,8 @@ def build_model(name: str, classes: int, width: int = 64, channels: int = 3) -> 
         raise RacError(f"there is no model {name}: give {', '.join(ARCHITECTURES)} or file.py:builder")
     if source.endswith(".py") and not Path(source).is_file():
         raise RacError(f"there is no model file {source}")
+    # As under `python file.py` or `python -m module`, the model's code can import its neighbours.
+    sys.path.insert(0, str(Path(source).resolve().parent))
     try:
         module = _import_file(Path(source)) if source.endswith(".py") else importlib.import_module(source)
         model = getattr(module, builder)()
@@ -33,8 +35,6 @@ def build_model(name: str, classes: int, width: int = 64, channels: int = 3) -> 
 
 
 def _import_file(path: Path) -> ModuleType:
-    # As when Python runs the file, it can import its neighbours.
-    sys.path.insert(0, str(path.resolve().parent))
     spec = importlib.util.spec_from_file_location(f"_rac_model_{path.stem}", path)
     assert spec is not None and spec.loader is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)

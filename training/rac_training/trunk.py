@@ -124,7 +124,10 @@ def _train(
             yield augment(pixels.to(device), recipe.flip), labels.to(device)
 
     def loss_of(batch: tuple[Tensor, Tensor]) -> Tensor:
-        return F.cross_entropy(network(batch[0]), batch[1])
+        logits = network(batch[0])
+        if not isinstance(logits, Tensor):
+            raise RacError("in training the model must return one tensor: turn its auxiliary heads off")
+        return F.cross_entropy(logits, batch[1])
 
     optimiser = torch.optim.SGD(
         network.parameters(), recipe.learning_rate, momentum=0.9, weight_decay=5e-4, nesterov=True
