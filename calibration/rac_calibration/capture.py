@@ -56,7 +56,8 @@ def capture(module: nn.Module, inputs: dict[str, TensorSpec | None], outputs: Se
     try:
         program = trace(module, examples, [i for i, spec in enumerate(inputs.values()) if spec])
         with quiet_tracing():
-            functional = program.run_decompositions({}).module()  # rewrites in-place operations
+            # With no decompositions, this only rewrites in-place operations.
+            functional = program.run_decompositions({}).module()
     except Exception as error:  # the user's code may raise anything
         raise RacError(
             f"torch.export cannot capture the model with a variable batch: {summary(error)}"

@@ -126,9 +126,9 @@ class RacPolicy:
         best, standing = choose(settings, self.targets, right, len(validation.labels) - right)
         log.log(
             logging.INFO if standing == "met" else logging.WARNING,
-            "Layers %s, k %d, delta %g. Targets %s: FNR at most %g%%, TNR at least %g%%, "
+            "Layers %s; k %d; delta %g. Targets %s: FNR at most %g%%, TNR at least %g%%, "
             "wrong answers at most %g%% of the whole model's",
-            " and ".join(map(str, best.layers)),
+            ", ".join(map(str, best.layers)),
             best.k,
             best.delta,
             standing,

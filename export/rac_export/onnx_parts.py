@@ -30,20 +30,16 @@ def to_onnx(name: str, graph: Graph) -> bytes:
             cause = cause.__cause__
         raise RacError(f"part {name} cannot be written as ONNX: {summary(cause)}") from error
     assert program is not None
-    model = program.model
-    # One name for the batch, so that TensorRT knows that all inputs share it.
-    program.rename_axes({model.graph.inputs[i].shape[0]: "batch" for i in batched})  # type: ignore[index,misc]
     proto = program.model_proto
     proto.ir_version = _IR_VERSION
-    # The exporter's notes hold stack traces with paths from this machine.
     content = proto.graph
-    for item in (
-        content,
-        *content.node,
-        *content.input,
-        *content.output,
-        *content.value_info,
-        *content.initializer,
-    ):
+    values = (*content.input, *content.output, *content.value_info)
+    # One name for the batch, so that TensorRT knows that all inputs share it.
+    symbols = {content.input[i].type.tensor_type.shape.dim[0].dim_param for i in batched}
+    for dimension in (d for value in values for d in value.type.tensor_type.shape.dim):
+        if dimension.dim_param and dimension.dim_param in symbols:
+            dimension.dim_param = "batch"
+    # The exporter's notes hold stack traces with paths from this machine.
+    for item in (content, *content.node, *content.initializer, *values):
         del item.metadata_props[:]
     return bytes(proto.SerializeToString())
