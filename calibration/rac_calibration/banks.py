@@ -14,6 +14,7 @@ from rac_training.loop import fit
 _BATCH = 256
 _EPOCHS = 6
 _MIN_STEPS = 400
+_MIN_BATCHES = 16
 _RATE = 0.3
 _DECAY = 0.015
 
@@ -76,7 +77,8 @@ def train_banks(features: FeatureFile, labels: Tensor, relevance: Tensor, ks: Se
     classes = len(relevance)
     prior = (torch.bincount(labels, minlength=classes) + 1) / (len(labels) + classes)
     family = BankFamily(relevance, ks, features.read(0, 2 * _BATCH), prior)
-    size = math.ceil(features.count / math.ceil(features.count / _BATCH))
+    # Few images get smaller batches, so that enough steps do not take hundreds of passes.
+    size = math.ceil(features.count / max(_MIN_BATCHES, math.ceil(features.count / _BATCH)))
     starts = range(0, features.count, size)
 
     def batches(epoch: int) -> Iterator[tuple[Tensor, Tensor]]:
