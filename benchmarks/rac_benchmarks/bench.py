@@ -88,7 +88,7 @@ def benchmark(
         Result.join(results[0]),
         Result.join(results[1]),
         np.array([label for _, label in samples]),
-        [macs / manifest.whole.exit_macs()[-1] for macs in manifest.plan.exit_macs()],
+        manifest.plan.exit_ops(manifest.whole),
         manifest.calibration["validation"]["added_parameters"],
     )
     settings = contenders[0].settings

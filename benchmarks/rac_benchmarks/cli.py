@@ -23,9 +23,9 @@ from rac_runtime.storage import to_json, write_file
     help="Also write the figures here.",
 )
 @runtime_options
-def main(bundle: Path, data: Path, json_path: Path | None, delta: float | None, **options: Any) -> None:
+def main(bundle: Path, data: Path, json_path: Path | None, **options: Any) -> None:
     """Measure the speed and quality of BUNDLE beside its whole model."""
-    report = benchmark(bundle, data, thresholds=None if delta is None else {"delta": delta}, **options)
+    report = benchmark(bundle, data, **options)
     click.echo(report_text(report))
     if json_path:
         write_file(json_path, to_json(report))

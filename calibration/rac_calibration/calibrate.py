@@ -60,16 +60,16 @@ def calibrate(
     whole = {
         "whole": capture(_Whole(trunk.graph), {IMAGES: trunk.graph.structure.specs[IMAGES]}, ["verdict"])
     }
-    plan = plan_of(design.stages, design.thresholds)
+    plan, whole_plan = plan_of(design.stages, design.thresholds), plan_of([whole], {})
     comparison = compare(
         design.result,
         first_verdict([SoftmaxGate()(design.trunk_logits)]),
         design.labels.numpy(),
-        [macs / trunk.macs for macs in plan.exit_macs()],
+        plan.exit_ops(whole_plan),
         design.added_parameters,
     )
     record = {**design.settings, "training_images": len(train), "validation": msgspec.to_builtins(comparison)}
-    manifest = Manifest(tuple(classes), preprocessing, plan, plan_of([whole], {}), record)
+    manifest = Manifest(tuple(classes), preprocessing, plan, whole_plan, record)
     images, labels = val.load(order[: min(_KEPT_IMAGES, _KEPT_BYTES // math.prod(preprocessing.shape))])
     graphs = {name: graph for stage in (*design.stages, whole) for name, graph in stage.items()}
     return Run(manifest, graphs, images.numpy(), labels.numpy(), design.evidence)

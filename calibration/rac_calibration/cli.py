@@ -74,14 +74,11 @@ def main(
         raise RacError("--model is required, as file.py:builder or package.module:builder")
     given = {"height": size and size[0], "width": size and size[1], "mean": mean, "std": std, "crop": crop}
     preprocessing = _preprocessing(given, record.preprocessing if record else None)
-    names = (
-        [name.strip() for name in classes.split(",")]
-        if classes
-        else record.classes
-        if record
-        else class_names(data)
-    )
-    training, validation = _split(data, val, list(names), record.held_out if record else ())
+    if classes:
+        names = [name.strip() for name in classes.split(",")]
+    else:
+        names = list(record.classes) if record else class_names(data)
+    training, validation = _split(data, val, names, record.held_out if record else ())
 
     network = build_model(model, len(names), record.width if record else 64, len(preprocessing.mean))
     load_weights(network, weights)

@@ -52,13 +52,12 @@ def main(
     device: str,
     engine: str | None,
     threads: int | None,
-    delta: float | None,
+    thresholds: dict[str, float] | None,
 ) -> None:
     """Classify IMAGES (files or folders) with BUNDLE.
 
     Prints a line for each image: file, label, class, decided, confidence, exit.
     """
-    thresholds = None if delta is None else {"delta": delta}
     with Classifier(
         bundle, device, threads, engine=engine, max_batch=batch, thresholds=thresholds
     ) as classifier:

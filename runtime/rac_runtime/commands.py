@@ -95,7 +95,13 @@ def runtime_options(callback: Callback) -> Callback:
         click.option("--device", type=choice("cpu", "cuda", "jetson"), default="cpu"),
         click.option("--engine", help="onnx, trt or torch.  [default: onnx on the CPU, else as exported]"),
         click.option("--threads", type=click.IntRange(1), help="CPU threads.  [default: one per core]"),
-        click.option("--delta", type=float, help="Confidence threshold in place of the calibrated one."),
+        click.option(
+            "--delta",
+            "thresholds",
+            type=float,
+            callback=lambda _context, _option, delta: None if delta is None else {"delta": delta},
+            help="Confidence threshold in place of the calibrated one.",
+        ),
     ]
     for option in reversed(options):
         callback = option(callback)

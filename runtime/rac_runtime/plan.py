@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from enum import IntEnum
+from itertools import accumulate
 from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
@@ -114,6 +115,7 @@ class Plan(Struct, frozen=True):
         needed = {n for s in self.stages[stage + 1 :] for part in s.parts for n in part.inputs}
         return sorted(made & needed)
 
-    def exit_macs(self) -> list[int]:
-        """What an image has cost by the end of each stage."""
-        return [int(n) for n in np.cumsum([sum(part.macs for part in s.parts) for s in self.stages])]
+    def exit_ops(self, whole: "Plan") -> list[float]:
+        """What an image has cost by the end of each stage, as a share of the whole model's MACs."""
+        total = sum(part.macs for part in whole.parts)
+        return [macs / total for macs in accumulate(sum(part.macs for part in s.parts) for s in self.stages)]

@@ -1,6 +1,5 @@
 import shutil
 
-import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -63,7 +62,7 @@ def test_given_settings_are_kept_and_the_held_out_slice_is_used(run):
 def test_the_table_describes_the_stored_plan(run):
     whole = run.manifest.whole
     trunk_labels = run.values(whole, run.images)["verdict"][:, 1].numpy()
-    exit_ops = np.array(run.manifest.plan.exit_macs()) / whole.exit_macs()[0]
+    exit_ops = run.manifest.plan.exit_ops(whole)
     actual, reported = (
         measure(run.decide(run.images), run.labels, trunk_labels, exit_ops),
         run.comparison.ours,
