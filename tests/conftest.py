@@ -60,7 +60,20 @@ def weights(work, data):
 def run_folder(work, data, weights):
     """Three banks, cut inside a residual block and before a concatenation, so two tensors cross twice."""
     source = ["--model", MODEL, "--weights", weights, "--data", data / "train"]
-    succeeds(calibrate, *source, "--layers", "3,4,6", "-k", 8, "--delta", 0.6, "-o", work / "run")
+    succeeds(
+        calibrate,
+        *source,
+        "--policy",
+        "rac",
+        "--layers",
+        "3,4,6",
+        "-k",
+        8,
+        "--delta",
+        0.6,
+        "-o",
+        work / "run",
+    )
     return work / "run"
 
 
@@ -92,3 +105,42 @@ def expected(run, images):
     result = run.decide(images)
     assert len(set(zip(result.exit, result.decided, strict=True))) == 4, "every branch of the rule must occur"
     return result
+
+
+@pytest.fixture(scope="session")
+def source(data, weights):
+    """rac-calibrate's options for the model, with 1,000 validation images."""
+    return ["--model", MODEL, "--weights", weights, "--data", data / "train", "--val", data / "test"]
+
+
+@pytest.fixture(scope="session")
+def mac_costs(work):
+    """A device on which only arithmetic takes time, so that plans do not depend on this machine."""
+    path = work / "costs.json"
+    path.write_text('{"target": "an adding machine", "per_part": 0, "per_mac": 1e-9, "per_weight": 0}')
+    return path
+
+
+@pytest.fixture(scope="session")
+def auto_folder(work, source, mac_costs):
+    options = ["--cost-profile", mac_costs, "--max-accuracy-drop", 3]
+    succeeds(calibrate, *source, *options, "--time-budget", 2, "-o", work / "auto")
+    return work / "auto"
+
+
+@pytest.fixture(scope="session")
+def compound_folder(work, source):
+    succeeds(calibrate, *source, "--unguarded", "--time-budget", 1, "-o", work / "compound")
+    return work / "compound"
+
+
+@pytest.fixture(scope="session")
+def auto_bundle(work, auto_folder):
+    succeeds(export, auto_folder, "-o", work / "auto-bundle")
+    return work / "auto-bundle"
+
+
+@pytest.fixture(scope="session")
+def compound_bundle(work, compound_folder):
+    succeeds(export, compound_folder, "-o", work / "compound-bundle")
+    return work / "compound-bundle"

@@ -14,8 +14,10 @@ from rac_benchmarks.machine import describe_machine
 from rac_runtime import RacError, Result
 from rac_runtime.bundle import Bundle
 from rac_runtime.classifier import batched
+from rac_runtime.costs import CostProfile
 from rac_runtime.folders import labelled_files
 from rac_runtime.quality import Comparison, compare, format_table, quality_table
+from rac_runtime.summary import compound_tables
 
 # Turns are long enough for warm caches, and short enough that a drifting machine slows both alike.
 _IMAGES_PER_TURN = 256
@@ -39,11 +41,13 @@ class Report(Struct, frozen=True):
     precision: str
     threads: int
     batch: int
+    point: str | None
     thresholds: dict[str, float]
     speed_up: float
     ours: Speed
     whole: Speed
     quality: Comparison
+    cost_profile: CostProfile
     calibration: dict[str, Any]
     machine: dict[str, str]
 
@@ -57,6 +61,7 @@ def benchmark(
     threads: int | None = None,
     batch: int = 1,
     limit: int | None = None,
+    point: str | None = None,
     thresholds: Mapping[str, float] | None = None,
 ) -> Report:
     """Decoding is not timed. Images go in a fixed shuffled order, so that batches mix the classes."""
@@ -69,16 +74,18 @@ def benchmark(
     options = {"device": device, "engine": engine, "threads": threads, "max_batch": batch}
     results: tuple[list[Result], list[Result]] = ([], [])
     seconds: tuple[list[float], list[float]] = ([], [])
+    stage_seconds: list[float] = []
     with ExitStack() as stack:
         contenders = [
             stack.enter_context(closing(Contender(bundle, **options, **own)))
-            for own in ({"thresholds": thresholds}, {"whole": True})
+            for own in ({"point": point, "thresholds": thresholds}, {"whole": True})
         ]
         for turn, group in enumerate(batched(samples, batch * math.ceil(per_turn / batch))):
             images = np.stack([manifest.preprocessing.prepare(path) for path, _ in group])
             for side in (turn % 2, 1 - turn % 2):
                 if not turn:
                     contenders[side].time(images, batch)  # so that every stage has run before it is timed
+                    stage_seconds += contenders[side].stage_seconds(images, batch)
                 result, times = contenders[side].time(images, batch)
                 results[side].append(result)
                 seconds[side].extend(times[: len(images) // batch])
@@ -91,20 +98,24 @@ def benchmark(
         manifest.plan.exit_ops(manifest.whole),
         manifest.calibration["validation"]["added_parameters"],
     )
-    settings = contenders[0].settings
+    settings, machine = contenders[0].settings, describe_machine(device)
+    works = [stage.work for stage in (*manifest.plan.stages, *manifest.whole.stages)]
+    target = f"{_hardware(machine, settings.threads)}, {settings.engine}, batch {batch}"
     return Report(
         device=device,
         engine=settings.engine,
         precision=manifest.precision,
         threads=settings.threads,
         batch=batch,
+        point=point,
         thresholds=settings.thresholds,
         speed_up=whole.mean_ms / ours.mean_ms,
         ours=ours,
         whole=whole,
         quality=quality,
+        cost_profile=CostProfile.fitted(target, works, stage_seconds),
         calibration=manifest.calibration,
-        machine=describe_machine(device),
+        machine=machine,
     )
 
 
@@ -114,15 +125,26 @@ def _speed(seconds: list[float], batch: int, peak_memory_mb: float | None) -> Sp
     return Speed(1e3 * mean, p50, p90, p99, batch / mean, peak_memory_mb)
 
 
+def _hardware(machine: Mapping[str, str], threads: int) -> str:
+    return machine.get("gpu") or f"{machine['cpu']}, threads {threads}"
+
+
 def report_text(report: Report) -> str:
     rows = [["", "mean ms", "p50 ms", "p90 ms", "p99 ms", "images/s", "peak MB"]]
     for name, speed in (("rac-edge", report.ours), ("whole model", report.whole)):
         times = (f"{ms:.3f}" for ms in (speed.mean_ms, speed.p50_ms, speed.p90_ms, speed.p99_ms))
         memory = "-" if speed.peak_memory_mb is None else f"{speed.peak_memory_mb:.0f}"
         rows.append([name, *times, f"{speed.images_per_second:.1f}", memory])
-    hardware = report.machine.get("gpu") or f"{report.machine['cpu']}, threads {report.threads}"
+    hardware = _hardware(report.machine, report.threads)
     quality = report.quality
     exits = ", ".join(f"stage {stage} {share:.1f}%" for stage, share in enumerate(quality.exit_shares))
     setting = f"{quality.images} images, batch {report.batch}, {report.precision}, {report.engine}"
     gain = f"Speed-up {report.speed_up:.2f}x (OPS predicts {1 / quality.ours.ops:.2f}x). Exits: {exits}"
-    return "\n\n".join([f"{setting} on {hardware}", format_table(rows), gain, quality_table(quality)])
+    sections = [f"{setting} on {hardware}", format_table(rows), gain, quality_table(quality)]
+    if report.calibration["policy"] == "compound":
+        seconds = (
+            quality.images / report.whole.images_per_second,
+            quality.images / report.ours.images_per_second,
+        )
+        sections.append(compound_tables(report.calibration, quality, seconds))
+    return "\n\n".join(sections)

@@ -10,22 +10,22 @@ from rac_runtime.bundle import MAX_BATCH
 from rac_runtime.commands import PATH, command, runtime_options
 from rac_runtime.storage import to_json, write_file
 
+_FILE = click.Path(dir_okay=False, path_type=Path)
+
 
 @command
 @click.argument("bundle", type=PATH)
 @click.option("--data", type=PATH, required=True, help="Test images, in one folder per class.")
 @click.option("--batch", type=click.IntRange(1, MAX_BATCH), default=1, help="Images per call.")
 @click.option("--limit", type=click.IntRange(1), help="Use only this many images, drawn at random.")
-@click.option(
-    "--json",
-    "json_path",
-    type=click.Path(dir_okay=False, path_type=Path),
-    help="Also write the figures here.",
-)
+@click.option("--json", "json_path", type=_FILE, help="Also write the figures here.")
+@click.option("--cost-profile", type=_FILE, help="Write what work costs on this device, for rac-calibrate.")
 @runtime_options
-def main(bundle: Path, data: Path, json_path: Path | None, **options: Any) -> None:
+def main(bundle: Path, data: Path, json_path: Path | None, cost_profile: Path | None, **options: Any) -> None:
     """Measure the speed and quality of BUNDLE beside its whole model."""
     report = benchmark(bundle, data, **options)
     click.echo(report_text(report))
     if json_path:
         write_file(json_path, to_json(report))
+    if cost_profile:
+        write_file(cost_profile, to_json(report.cost_profile))

@@ -9,6 +9,8 @@ from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+
 from rac_runtime import Classifier, RacError, Result
 from rac_runtime.images import Pixels
 
@@ -35,6 +37,10 @@ class Contender:
     def time(self, images: Pixels, batch: int) -> tuple[Result, list[float]]:
         """The results, and the seconds that each call of `batch` images took."""
         return self._call(_time, images, batch)
+
+    def stage_seconds(self, images: Pixels, batch: int) -> list[float]:
+        """Each stage's median time per image, on full batches that no image leaves."""
+        return self._call(_stage_seconds, images, batch)
 
     def peak_memory_mb(self) -> float | None:
         """Host memory, where the system reports it."""
@@ -65,6 +71,12 @@ def _time(images: Pixels, batch: int) -> tuple[Result, list[float]]:
         seconds.append(time.perf_counter() - began)
         results.append(result)
     return Result.join(results), seconds
+
+
+def _stage_seconds(images: Pixels, batch: int) -> list[float]:
+    starts = range(0, len(images) - batch + 1, batch)
+    seconds = [_classifier.time_stages(images[start : start + batch]) for start in starts]
+    return list(np.median(seconds, 0) / batch)
 
 
 def _peak_memory_mb() -> float | None:

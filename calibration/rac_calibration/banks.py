@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rac_calibration.features import FeatureFile
+from rac_calibration.features import FeatureFile, Tap
 from rac_training.datasets import shuffled
 from rac_training.loop import fit
 
@@ -15,6 +15,7 @@ _BATCH = 256
 _EPOCHS = 6
 _MIN_STEPS = 400
 _MIN_BATCHES = 16
+_SCORING_BATCH = 128
 _RATE = 0.3
 _DECAY = 0.015
 
@@ -28,22 +29,23 @@ class Bank(nn.Module):
     weight: Tensor
     bias: Tensor
 
-    def __init__(self, weight: Tensor, bias: Tensor, trained_parameters: int) -> None:
+    def __init__(self, tap: Tap, weight: Tensor, bias: Tensor, trained_parameters: int) -> None:
         """`weight` is [classes, maps, height, width]."""
         super().__init__()
         self.register_buffer("weight", weight)
         self.register_buffer("bias", bias)
-        self.trained_parameters = trained_parameters
+        self._tap, self.trained_parameters = tap, trained_parameters
 
     def forward(self, features: Tensor) -> Tensor:
-        return F.linear(features.flatten(1), self.weight.flatten(1), self.bias)
+        return F.linear(self._tap(features).flatten(1), self.weight.flatten(1), self.bias)
 
 
 class BankFamily(nn.Module):
     """The banks for several k at one layer, which train in one pass over the features."""
 
-    def __init__(self, relevance: Tensor, ks: Sequence[int], sample: Tensor, prior: Tensor) -> None:
+    def __init__(self, tap: Tap, relevance: Tensor, ks: Sequence[int], sample: Tensor, prior: Tensor) -> None:
         super().__init__()
+        self._tap = tap
         ranking = relevance.argsort(dim=1, descending=True, stable=True)
         self._chosen = [ranking[:, :k] for k in ks]
         self._centre = sample.mean(0)
@@ -58,9 +60,12 @@ class BankFamily(nn.Module):
         logits = F.linear(features.flatten(1), torch.cat(weights).flatten(1), torch.cat(biases))
         return logits.view(len(features), len(weights), -1)
 
+    def scores(self, features: FeatureFile) -> Tensor:
+        return torch.cat([self(maps) for maps in features.batches(_SCORING_BATCH)])
+
     def bank(self, index: int) -> Bank:
         weight, bias = self._affine(index)
-        return Bank(weight.detach(), bias.detach(), self.weights[index].numel() + len(bias))
+        return Bank(self._tap, weight.detach(), bias.detach(), self.weights[index].numel() + len(bias))
 
     def _affine(self, index: int) -> tuple[Tensor, Tensor]:
         """Parameters apply to standardised maps; this gives the weight and bias for raw ones."""
@@ -72,23 +77,32 @@ class BankFamily(nn.Module):
         return weight, self.biases[index] - weight.flatten(1) @ self._centre.flatten()
 
 
-def train_banks(features: FeatureFile, labels: Tensor, relevance: Tensor, ks: Sequence[int]) -> BankFamily:
-    """The cached images must be in shuffled order."""
-    classes = len(relevance)
+def train_banks(
+    features: FeatureFile,
+    labels: Tensor,
+    relevance: Tensor,
+    ks: Sequence[int],
+    *,
+    joint: bool = False,
+    seconds: float = math.inf,
+) -> BankFamily:
+    """The cached images must be in shuffled order. `joint` trains one softmax, not a classifier per class."""
+    classes, count = len(relevance), features.rows.count
     prior = (torch.bincount(labels, minlength=classes) + 1) / (len(labels) + classes)
-    family = BankFamily(relevance, ks, features.read(0, 2 * _BATCH), prior)
+    family = BankFamily(features.tap, relevance, ks, next(features.batches(2 * _BATCH)), prior)
     # Few images get smaller batches, so that enough steps do not take hundreds of passes.
-    size = math.ceil(features.count / max(_MIN_BATCHES, math.ceil(features.count / _BATCH)))
-    starts = range(0, features.count, size)
+    runs = list(features.rows.ranges(math.ceil(count / max(_MIN_BATCHES, math.ceil(count / _BATCH)))))
 
     def batches(epoch: int) -> Iterator[tuple[Tensor, Tensor]]:
-        for index in shuffled(len(starts), epoch):
-            yield features.read(starts[index], size), labels[starts[index] : starts[index] + size]
+        for index in shuffled(len(runs), epoch):
+            yield features.read(runs[index]), labels[runs[index]]
 
     def loss_of(batch: tuple[Tensor, Tensor]) -> Tensor:
         logits = family(batch[0])
-        is_class = F.one_hot(batch[1], classes)[:, None].float()
-        return F.binary_cross_entropy_with_logits(logits, is_class.expand_as(logits))
+        is_class = F.one_hot(batch[1], classes)[:, None].float().expand_as(logits)
+        if joint:
+            return F.cross_entropy(logits.flatten(0, 1), is_class.flatten(0, 1))
+        return F.binary_cross_entropy_with_logits(logits, is_class)
 
     groups = [
         {"params": family.weights, "weight_decay": _DECAY},
@@ -99,8 +113,9 @@ def train_banks(features: FeatureFile, labels: Tensor, relevance: Tensor, ks: Se
         torch.optim.AdamW(groups, _RATE, eps=1e-12, fused=True),
         batches,
         loss_of,
-        epochs=max(_EPOCHS, math.ceil(_MIN_STEPS / len(starts))),
-        steps_per_epoch=len(starts),
-        title=f"banks at layer {features.layer.number}",
+        epochs=max(_EPOCHS, math.ceil(_MIN_STEPS / len(runs))),
+        steps_per_epoch=len(runs),
+        title=f"banks at layer {features.tap.layer.number}",
+        seconds=seconds,
     )
     return family.requires_grad_(False)

@@ -9,23 +9,25 @@ from pathlib import Path
 import msgspec
 from torch import Tensor, nn
 
+from rac_calibration.auto import PROFILE, AutoPolicy
 from rac_calibration.capture import capture
 from rac_calibration.gates import SoftmaxGate
 from rac_calibration.graph import Graph
-from rac_calibration.policy import Job, Policy, trunk_batches
-from rac_calibration.rac import RacPolicy
+from rac_calibration.job import prepare_job
+from rac_calibration.policy import Design, Policy
+from rac_calibration.pool import Pool
 from rac_calibration.run import Run, first_verdict, plan_of
-from rac_calibration.trunk import Trunk, capture_trunk
+from rac_calibration.trunk import Trunk
 from rac_runtime import Preprocessing, RacError
 from rac_runtime.bundle import Manifest
+from rac_runtime.costs import CostProfile
+from rac_runtime.images import ImageSource
 from rac_runtime.plan import IMAGES
 from rac_runtime.quality import compare
-from rac_training.datasets import LabelledImages, Samples, shuffled
+from rac_training.datasets import Samples
 
-MIN_VALIDATION_IMAGES = 20
 _KEPT_IMAGES = 5000
 _KEPT_BYTES = 256 << 20
-_SANITY_IMAGES = 500
 
 
 def calibrate(
@@ -36,43 +38,58 @@ def calibrate(
     classes: Sequence[str],
     preprocessing: Preprocessing,
     policy: Policy | None = None,
+    unlabelled: Sequence[ImageSource] = (),
     scratch: str | os.PathLike[str] | None = None,
 ) -> Run:
     """Fits on `training` and chooses on `validation`, which the model must never have trained on.
 
-    The model is left as it is. Activations are cached under `scratch`, by default the temporary folder.
+    The model is left as it is. Pixels and activations are cached under `scratch`, by default the temporary
+    folder.
     """
-    if len(classes) < 2 or len(set(classes)) < len(classes):
-        raise RacError("there must be at least two classes, each with a name of its own")
-    if not len(training):
-        raise RacError("there are no training images")
-    if len(validation) < MIN_VALIDATION_IMAGES:
-        raise RacError(
-            f"at least {MIN_VALIDATION_IMAGES} validation images are needed, not {len(validation)}"
-        )
-    train, val = (LabelledImages(samples, preprocessing, len(classes)) for samples in (training, validation))
-    order = shuffled(len(val), 0)
-    trunk = capture_trunk(model, preprocessing, len(classes), val.load(order[:4])[0])
-    _check_accuracy(trunk, val, order[:_SANITY_IMAGES])
     with tempfile.TemporaryDirectory(prefix="rac-calibrate-", dir=scratch) as folder:
-        design = (policy or RacPolicy()).design(Job(trunk, train, val, Path(folder)))
+        job = prepare_job(model, training, validation, unlabelled, classes, preprocessing, Path(folder))
+        design = (policy or AutoPolicy()).design(job)
+        kept = job.validation[: min(_KEPT_IMAGES, _KEPT_BYTES // math.prod(preprocessing.shape))]
+        images = kept.pixels().numpy()
+    whole = capture(_Whole(job.trunk.graph), {IMAGES: job.trunk.images}, ["verdict"])
+    manifest, graphs = _describe(design, whole, classes, preprocessing, len(job.training))
+    return Run(manifest, graphs, images, kept.labels.numpy(), design.evidence, design.files)
 
-    whole = {
-        "whole": capture(_Whole(trunk.graph), {IMAGES: trunk.graph.structure.specs[IMAGES]}, ["verdict"])
-    }
-    plan, whole_plan = plan_of(design.stages, design.thresholds), plan_of([whole], {})
-    comparison = compare(
-        design.result,
-        first_verdict([SoftmaxGate()(design.trunk_logits)]),
-        design.labels.numpy(),
-        plan.exit_ops(whole_plan),
-        design.added_parameters,
+
+def retarget(run: Run, policy: AutoPolicy) -> Run:
+    """Searches an auto run's cached outputs again, with no training. Costs stay the run's unless given."""
+    old = run.manifest
+    if PROFILE not in run.files:
+        raise RacError(
+            f"only a run of the auto policy can be searched again, not {old.calibration['policy']}"
+        )
+    trunk = Trunk(Graph.joined([run.graphs[p.name] for p in old.plan.parts if p.name.startswith("segment")]))
+    costs = policy.costs or msgspec.json.decode(run.files[PROFILE], type=CostProfile)
+    design = policy.search(Pool.from_files(run.files), trunk, old.classes, costs)
+    manifest, graphs = _describe(
+        design, run.graphs["whole"], old.classes, old.preprocessing, old.calibration["training_images"]
     )
-    record = {**design.settings, "training_images": len(train), "validation": msgspec.to_builtins(comparison)}
-    manifest = Manifest(tuple(classes), preprocessing, plan, whole_plan, record)
-    images, labels = val.load(order[: min(_KEPT_IMAGES, _KEPT_BYTES // math.prod(preprocessing.shape))])
-    graphs = {name: graph for stage in (*design.stages, whole) for name, graph in stage.items()}
-    return Run(manifest, graphs, images.numpy(), labels.numpy(), design.evidence)
+    return Run(manifest, graphs, run.images, run.labels, design.evidence, design.files)
+
+
+def _describe(
+    design: Design, whole: Graph, classes: Sequence[str], preprocessing: Preprocessing, training_images: int
+) -> tuple[Manifest, dict[str, Graph]]:
+    points = {name: point for name, (point, _) in design.points.items()}
+    plan = plan_of(design.stages, design.thresholds, points, design.switches)
+    whole_plan = plan_of([{"whole": whole}], {}, {}, {})
+    baseline = first_verdict([SoftmaxGate()(design.trunk_logits)])
+    default, *others = (
+        compare(result, baseline, design.labels.numpy(), plan.exit_ops(whole_plan), design.added_parameters)
+        for result in (design.result, *(result for _, result in design.points.values()))
+    )
+    record = {**design.settings, "training_images": training_images, "validation": default}
+    if points:
+        record["points"] = {name: other.ours for name, other in zip(points, others, strict=True)}
+    manifest = Manifest(tuple(classes), preprocessing, plan, whole_plan, msgspec.to_builtins(record))
+    return manifest, {name: graph for stage in design.stages for name, graph in stage.items()} | {
+        "whole": whole
+    }
 
 
 class _Whole(nn.Module):
@@ -83,15 +100,3 @@ class _Whole(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         verdict: Tensor = self.gate(*self.trunk(images))
         return verdict
-
-
-def _check_accuracy(trunk: Trunk, images: LabelledImages, order: Sequence[int]) -> None:
-    """Stops before the long work if the model, its settings and the folders don't belong together."""
-    batches = trunk_batches(images, order, "checking the model")
-    accuracy = sum(int((trunk.graph(x)[0].argmax(1) == labels).sum()) for x, labels in batches) / len(order)
-    chance = 1 / images.class_count
-    if accuracy < chance + 0.15 * (1 - chance):
-        raise RacError(
-            f"the model gets {accuracy:.0%} of the validation images right, and guessing gets {chance:.0%}: "
-            "check the weights, the class order, and the size, mean and std"
-        )

@@ -1,66 +1,84 @@
 """Layer activations cached on disk, so that the trunk runs once and memory stays flat."""
 
+import math
+import time
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from rac_calibration.trunk import Layer, Trunk
+from rac_training.rows import RowFile
 
 _HALF_MAX = torch.finfo(torch.float16).max
 
 
-class FeatureFile:
-    """One layer's maps for many images, as rows of float16."""
+@dataclass(frozen=True)
+class Tap:
+    """A layer's maps, averaged over squares of `pool` units a side."""
 
-    def __init__(self, path: Path, layer: Layer) -> None:
-        self._path = path
-        self.layer = layer
-        self.count = 0
+    layer: Layer
+    pool: int = 1
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        maps, *sides = self.layer.shape
+        return maps, *(side // self.pool for side in sides)
+
+    def __call__(self, maps: Tensor) -> Tensor:
+        return F.avg_pool2d(maps, self.pool) if self.pool > 1 else maps
+
+
+class FeatureFile:
+    """One tap's maps for many images, as rows of float16."""
+
+    def __init__(self, path: Path, tap: Tap) -> None:
+        self.rows, self.tap = RowFile(path, tap.shape, np.float16), tap
 
     def append(self, maps: Tensor) -> None:
-        rows = maps.clamp(-_HALF_MAX, _HALF_MAX).half().contiguous()
-        with self._path.open("ab") as file:
-            file.write(rows.numpy().data)
-        self.count += len(maps)
+        self.rows.append(self.tap(maps).clamp(-_HALF_MAX, _HALF_MAX).half().numpy())
 
-    def read(self, start: int, count: int) -> Tensor:
-        """[images, maps, height, width]. Plain reads, since mapped pages would count as our memory."""
-        size = int(np.prod(self.layer.shape))
-        rows = np.fromfile(
-            self._path, np.float16, min(count, self.count - start) * size, offset=start * size * 2
-        )
-        return torch.from_numpy(rows).view(-1, *self.layer.shape).float()
+    def read(self, rows: range) -> Tensor:
+        """[images, maps, height, width]"""
+        return torch.from_numpy(self.rows.take(rows)).float()
 
     def batches(self, size: int) -> Iterator[Tensor]:
-        return (self.read(start, size) for start in range(0, self.count, size))
+        return map(self.read, self.rows.ranges(size))
 
 
 class Features:
-    """The maps at some layers, the labels and, if asked for, the trunk's logits."""
+    """The maps at some taps, and the trunk's logits if asked for.
+
+    Maps are kept for the first `kept` images. The pass ends early once it has taken `seconds`.
+    """
 
     def __init__(
         self,
         trunk: Trunk,
-        layers: Sequence[Layer],
-        batches: Iterable[tuple[Tensor, Tensor]],
+        taps: Sequence[Tap],
+        batches: Iterable[Tensor],
         folder: Path,
         *,
         logits: bool,
+        kept: float = math.inf,
+        seconds: float = math.inf,
     ) -> None:
         folder.mkdir()
-        self.files = {layer.number: FeatureFile(folder / str(layer.number), layer) for layer in layers}
-        graph = trunk.tapped(layers, logits)
-        labels: list[int] = []
-        scores: list[list[float]] = []
-        for images, batch_labels in batches:
+        self.files = {tap: FeatureFile(folder / str(index), tap) for index, tap in enumerate(taps)}
+        graph = trunk.tapped([tap.layer for tap in taps], logits)
+        scores = RowFile(folder / "logits", trunk.graph.structure.specs[trunk.logits].shape, np.float32)
+        deadline = time.monotonic() + seconds
+        for images in batches:
             outputs = graph(images)
             for file, maps in zip(self.files.values(), outputs, strict=False):
-                file.append(maps)
-            # As lists: small tensors kept between large freed ones would fragment the heap.
-            labels += batch_labels.tolist()
-            scores += outputs[-1].tolist() if logits else []
-        self.labels = torch.tensor(labels)
-        self.logits = torch.tensor(scores)
+                if file.rows.count < kept:
+                    file.append(maps)
+            if logits:  # on disk too: small tensors kept between large freed ones would fragment the heap
+                scores.append(outputs[-1].numpy())
+            if time.monotonic() > deadline:
+                break
+        self.logits = torch.from_numpy(scores.take(range(scores.count))) if logits else torch.empty(0)

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from rac_calibration.fusion import Fusion
 from rac_runtime.plan import Action
 
 
@@ -16,40 +16,8 @@ def verdict(action: Tensor, label: Tensor, confidence: Tensor) -> Tensor:
     return torch.stack([action, label.float(), torch.where(sound, confidence, 0.0)], 1)
 
 
-def _either(condition: Tensor, then: Action, otherwise: Action) -> Tensor:
+def either(condition: Tensor, then: Action, otherwise: Action) -> Tensor:
     return float(otherwise) + float(then - otherwise) * condition.float()
-
-
-class Fusion(nn.Module):
-    """Class probabilities from a weighted sum of logits, which puts all exits on one scale."""
-
-    weights: Tensor
-
-    def __init__(self, weights: Tensor) -> None:
-        super().__init__()
-        self.register_buffer("weights", weights.view(1, -1, 1))
-
-    def forward(self, logits: Tensor) -> Tensor:
-        """[images, sources, classes] to [images, classes]."""
-        return (logits * self.weights).sum(1).softmax(1)
-
-    @classmethod
-    def fitted(cls, sources: Sequence[Tensor], labels: Tensor) -> "Fusion":
-        """Positive weights of greatest likelihood, pulled towards the plain mean where images are few."""
-        logits = torch.stack(list(sources), 1)
-        change = torch.zeros(len(sources), 1, requires_grad=True)
-        optimiser = torch.optim.LBFGS([change], max_iter=50, line_search_fn="strong_wolfe")
-
-        def loss() -> Tensor:
-            optimiser.zero_grad()
-            value = F.cross_entropy((logits * change.exp()).mean(1), labels) + change.square().sum() / len(
-                labels
-            )
-            value.backward()
-            return value
-
-        optimiser.step(loss)
-        return cls(change.detach().exp() / len(sources))
 
 
 class EarlyGate(nn.Module):
@@ -71,7 +39,7 @@ class EarlyGate(nn.Module):
         sure = logits.amax(2).amin(1).sigmoid() > delta
         action = torch.where(
             votes.amax(1) == votes.amin(1),
-            _either(sure, Action.ANSWER, Action.GO_ON),
+            either(sure, Action.ANSWER, Action.GO_ON),
             float(Action.NO_DECISION),
         )
         probabilities = self.fusion(logits)
@@ -89,14 +57,40 @@ class FinalGate(nn.Module):
         label = trunk.argmax(1)
         confirmed = label == banks[-1].argmax(1)  # only images on which all banks agree come this far
         confidence = self.fusion(torch.stack([trunk, *banks], 1)).gather(1, label[:, None])[:, 0]
-        return verdict(_either(confirmed, Action.ANSWER, Action.NO_DECISION), label, confidence)
+        return verdict(either(confirmed, Action.ANSWER, Action.NO_DECISION), label, confidence)
+
+
+class ArgmaxGate(nn.Module):
+    """Compound CNNs' second level: the most probable output of the enabled specialists.
+
+    The image goes on to the trunk if that is "other", or if no filter fired.
+    """
+
+    labels: Tensor
+
+    def __init__(self, classes: Sequence[Sequence[int]]) -> None:
+        """Each specialist's classes, in the order of its outputs. "Other" follows them."""
+        super().__init__()
+        self.register_buffer("labels", torch.tensor([float(c) for own in classes for c in (*own, -1)]))
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        """Each filter's margin, then each specialist's logits, which are unset where it did not run."""
+        pairs = zip(inputs[: len(inputs) // 2], inputs[len(inputs) // 2 :], strict=True)
+        votes = torch.cat([torch.where(fired > 0, logits.softmax(1), 0.0) for fired, logits in pairs], 1)
+        label, confidence = self.labels.index_select(0, votes.argmax(1)), votes.amax(1)
+        action = either((label >= 0) & (confidence > 0), Action.ANSWER, Action.GO_ON)
+        return verdict(action, label.clamp_min(0), confidence)
 
 
 class SoftmaxGate(nn.Module):
     """The whole model's own answer, with its top probability as the confidence."""
 
+    def __init__(self, scale: float = 1.0) -> None:
+        super().__init__()
+        self._scale = scale
+
     def forward(self, logits: Tensor) -> Tensor:
-        confidence = logits.softmax(1).amax(1)
+        confidence = (logits * self._scale).softmax(1).amax(1)
         return verdict(
-            _either(confidence >= 0, Action.ANSWER, Action.NO_DECISION), logits.argmax(1), confidence
+            either(confidence >= 0, Action.ANSWER, Action.NO_DECISION), logits.argmax(1), confidence
         )

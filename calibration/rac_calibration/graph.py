@@ -116,6 +116,10 @@ class Graph(nn.Module):
     def constants(self) -> dict[str, Tensor]:
         return dict(self.named_buffers(remove_duplicate=False))
 
+    @property
+    def weights(self) -> int:
+        return sum(constant.numel() for constant in self.buffers())
+
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         values = self.constants | dict(zip(self.structure.inputs, inputs, strict=True))
         for node, finished in zip(self.nodes, self._finished_after, strict=True):
@@ -138,6 +142,15 @@ class Graph(nn.Module):
         inputs = list(dict.fromkeys(name for node in nodes for name in node.refs if name not in made))
         specs = {name: spec for name, spec in self.structure.specs.items() if name in made or name in inputs}
         return Graph(Structure(inputs, nodes, list(outputs), specs), self.constants)
+
+    @classmethod
+    def joined(cls, sections: Sequence["Graph"]) -> "Graph":
+        """Consecutive sections as the graph that they were cut from."""
+        parts = [section.structure for section in sections]
+        nodes = [node for part in parts for node in part.nodes]
+        specs = {name: spec for part in parts for name, spec in part.specs.items()}
+        constants = {name: value for section in sections for name, value in section.constants.items()}
+        return cls(Structure(parts[0].inputs, nodes, parts[-1].outputs, specs), constants)
 
     def example_inputs(self, batch: int) -> tuple[Tensor, ...]:
         """Zeros. An input with no batch is a threshold."""

@@ -1,32 +1,44 @@
 """What a policy is given, and what it hands back."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from tqdm import tqdm
 
 from rac_calibration.graph import Graph
 from rac_calibration.trunk import Trunk
-from rac_runtime import Result
-from rac_runtime.plan import Threshold
-from rac_training.datasets import LabelledImages
+from rac_runtime import Preprocessing, Result
+from rac_runtime.plan import OperatingPoint, Threshold
+from rac_training.stored_images import StoredImages
 
 _PIXELS_PER_BATCH = 32 * 64 * 64
 _MAX_BATCH = 32
+_TUNING_SHARE = 0.2
+_MAX_TUNING_IMAGES = 5000
 
 
 @dataclass(frozen=True)
 class Job:
     trunk: Trunk
-    training: LabelledImages
-    validation: LabelledImages
+    classes: Sequence[str]
+    preprocessing: Preprocessing
+    training: StoredImages
+    validation: StoredImages
+    frames: StoredImages
+    """Unlabelled images, often none."""
     scratch: Path
     """A folder for caches, deleted afterwards."""
+
+
+def tuning_images(validation_images: int) -> int:
+    """How many validation images, from the first, the auto policy may fit on. The rest certify."""
+    return min(math.ceil(_TUNING_SHARE * validation_images), _MAX_TUNING_IMAGES)
 
 
 @dataclass(frozen=True)
@@ -42,17 +54,26 @@ class Design:
     """The plan's decisions on the validation images."""
     trunk_logits: Tensor
     labels: Tensor
+    points: Mapping[str, tuple[OperatingPoint, Result]] = field(default_factory=dict)
+    """Each with its decisions on the validation images."""
+    switches: Mapping[str, tuple[str, float]] = field(default_factory=dict)
+    """For each part that runs on some images only: the tensor that enables it, and on what share it did."""
+    files: Mapping[str, bytes] = field(default_factory=dict)
+    """Anything else for the run to keep."""
 
 
 class Policy(Protocol):
     def design(self, job: Job) -> Design: ...
 
 
-def trunk_batches(
-    images: LabelledImages, order: Sequence[int], title: str
-) -> Iterator[tuple[Tensor, Tensor]]:
+def trunk_batches(images: StoredImages, title: str) -> Iterator[Tensor]:
     """Batches small enough to keep every activation of a trunk in memory, with a progress bar."""
-    height, width, _ = images.preprocessing.shape
+    height, width, _ = images.file.shape
     size = min(_MAX_BATCH, math.ceil(_PIXELS_PER_BATCH / (height * width)))
-    total = math.ceil(len(order) / size)
-    yield from tqdm(images.batches(size, order), title, total, leave=False, disable=None)
+    yield from tqdm(images.batches(size), title, math.ceil(len(images) / size), leave=False, disable=None)
+
+
+def outputs_of(graph: Graph, batches: Iterable[Tensor], *thresholds: Tensor) -> Tensor:
+    """A graph's first output for every image."""
+    # As lists: small tensors kept between large freed ones would fragment the heap.
+    return torch.tensor([row for images in batches for row in graph(images, *thresholds)[0].tolist()])

@@ -1,7 +1,6 @@
 """The rac policy: banks at two or more hidden layers, whose consensus answers, declines or goes on."""
 
 import logging
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import astuple, dataclass, field
 
@@ -10,11 +9,12 @@ from torch import Tensor
 
 from rac_calibration.banks import Bank, train_banks
 from rac_calibration.capture import capture
-from rac_calibration.features import Features
-from rac_calibration.gates import EarlyGate, FinalGate, Fusion
+from rac_calibration.features import Features, Tap
+from rac_calibration.fusion import Fusion
+from rac_calibration.gates import EarlyGate, FinalGate
 from rac_calibration.graph import Graph
 from rac_calibration.policy import Design, Job, trunk_batches
-from rac_calibration.relevance import relevance_matrices
+from rac_calibration.relevance import class_relevance
 from rac_calibration.run import first_verdict
 from rac_calibration.search import (
     DELTAS,
@@ -31,12 +31,6 @@ from rac_runtime import RacError
 from rac_runtime.errors import log
 from rac_runtime.plan import TensorSpec, Threshold
 from rac_runtime.quality import measure
-from rac_training.datasets import LabelledImages, shuffled
-
-# A class's mean relevance settles long before its images run out, and each costs several forward passes.
-_RELEVANCE_IMAGES = 2000
-_MIN_RELEVANCE_PER_CLASS = 10
-_SCORING_BATCH = 128
 
 
 @dataclass(frozen=True)
@@ -67,34 +61,29 @@ class RacPolicy:
         layers = candidate_layers(trunk) if self.layers is None else given_layers(trunk, self.layers)
         ks = candidate_ks(layers) if self.k is None else [self.k]
         log.info("Fitting banks at layers %s", ", ".join(str(layer.number) for layer in layers))
-        order = shuffled(len(job.training), 0)
-        sample = _balanced_sample(job.training, order)
-        relevance = relevance_matrices(
-            trunk, layers, trunk_batches(job.training, sample, "relevance"), job.training.class_count
-        )
-        held_out = trunk_batches(job.validation, range(len(job.validation)), "validation features")
-        validation = Features(trunk, layers, held_out, job.scratch / "validation", logits=True)
-        seen = trunk_batches(job.training, order, "training features")
-        training = Features(trunk, layers, seen, job.scratch / "training", logits=False)
+        relevance = class_relevance(trunk, layers, job.training)
+        taps, labels = [Tap(layer) for layer in layers], job.validation.labels
+        held_out = trunk_batches(job.validation, "validation features")
+        validation = Features(trunk, taps, held_out, job.scratch / "validation", logits=True)
+        seen = trunk_batches(job.training, "training features")
+        training = Features(trunk, taps, seen, job.scratch / "training", logits=False)
 
         candidates: dict[tuple[int, int], _Candidate] = {}
-        for layer in layers:
+        for layer, tap in zip(layers, taps, strict=True):
             widths = sorted({min(k, layer.shape[0]) for k in ks})
-            family = train_banks(
-                training.files[layer.number], training.labels, relevance[layer.number], widths
-            )
-            logits = torch.cat(
-                [family(maps) for maps in validation.files[layer.number].batches(_SCORING_BATCH)]
-            )
+            family = train_banks(training.files[tap], job.training.labels, relevance[layer.number], widths)
+            logits = family.scores(validation.files[tap])
             for k in ks:
                 index = widths.index(min(k, layer.shape[0]))
                 candidates[layer.number, k] = _Candidate(layer, family.bank(index), logits[:, index])
 
-        setting = self._choose(trunk, [layer.number for layer in layers], ks, candidates, validation)
+        setting = self._choose(
+            trunk, [layer.number for layer in layers], ks, candidates, validation.logits, labels
+        )
         chosen = [candidates[number, setting.k] for number in setting.layers]
         banks = [candidate.logits for candidate in chosen]
-        early = EarlyGate(Fusion.fitted(banks, validation.labels))
-        final = FinalGate(Fusion.fitted([validation.logits, *banks], validation.labels))
+        early = EarlyGate(Fusion.fitted(banks, labels))
+        final = FinalGate(Fusion.fitted([validation.logits, *banks], labels))
         return Design(
             stages=_stages(trunk, chosen, early, final),
             thresholds={"delta": Threshold(setting.delta, 0.0, 1.0)},
@@ -105,7 +94,7 @@ class RacPolicy:
                 [early(*banks, torch.tensor([setting.delta])), final(validation.logits, *banks)]
             ),
             trunk_logits=validation.logits,
-            labels=validation.labels,
+            labels=labels,
         )
 
     def _choose(
@@ -114,16 +103,19 @@ class RacPolicy:
         layers: list[int],
         ks: list[int],
         candidates: dict[tuple[int, int], _Candidate],
-        validation: Features,
+        trunk_logits: Tensor,
+        labels: Tensor,
     ) -> Setting:
-        right = int((validation.logits.argmax(1) == validation.labels).sum())
+        right = int((trunk_logits.argmax(1) == labels).sum())
         settings = [
             setting
             for group in (candidate_pairs(layers) if self.layers is None else [tuple(layers)])
             for k in ks
-            for setting in self._settings(trunk, [candidates[number, k] for number in group], k, validation)
+            for setting in self._settings(
+                trunk, [candidates[number, k] for number in group], k, trunk_logits, labels
+            )
         ]
-        best, standing = choose(settings, self.targets, right, len(validation.labels) - right)
+        best, standing = choose(settings, self.targets, right, len(labels) - right)
         log.log(
             logging.INFO if standing == "met" else logging.WARNING,
             "Layers %s; k %d; delta %g. Targets %s: FNR at most %g%%, TNR at least %g%%, "
@@ -137,32 +129,19 @@ class RacPolicy:
         return best
 
     def _settings(
-        self, trunk: Trunk, group: Sequence[_Candidate], k: int, validation: Features
+        self, trunk: Trunk, group: Sequence[_Candidate], k: int, trunk_logits: Tensor, labels: Tensor
     ) -> Iterator[Setting]:
         banks = [candidate.logits for candidate in group]
         # Fusion sets confidences and the guess that goes with no decision, which the targets ignore.
         early = EarlyGate(Fusion(torch.ones(len(banks))))
-        final = FinalGate(Fusion(torch.ones(len(banks) + 1)))(validation.logits, *banks)
+        final = FinalGate(Fusion(torch.ones(len(banks) + 1)))(trunk_logits, *banks)
         added = sum(candidate.bank.weight.numel() for candidate in group) / trunk.macs
         exit_ops = [group[-1].layer.cost + added, 1 + added]
-        labels, trunk_labels = validation.labels.numpy(), validation.logits.argmax(1).numpy()
+        trunk_labels = trunk_logits.argmax(1).numpy()
         for delta in DELTAS if self.delta is None else [self.delta]:
             result = first_verdict([early(*banks, torch.tensor([delta])), final])
-            quality = measure(result, labels, trunk_labels, exit_ops)
+            quality = measure(result, labels.numpy(), trunk_labels, exit_ops)
             yield Setting(tuple(candidate.layer.number for candidate in group), k, delta, quality)
-
-
-def _balanced_sample(images: LabelledImages, order: Sequence[int]) -> list[int]:
-    share = max(_MIN_RELEVANCE_PER_CLASS, math.ceil(_RELEVANCE_IMAGES / images.class_count))
-    by_class: list[list[int]] = [[] for _ in range(images.class_count)]
-    for index in order:
-        if len(found := by_class[images.label(index)]) < share:
-            found.append(index)
-            if len(found) == share and all(len(others) == share for others in by_class):
-                break
-    if [] in by_class:
-        raise RacError(f"class {by_class.index([])} (counting from 0) has no training images")
-    return [index for found in by_class for index in found]
 
 
 def _stages(

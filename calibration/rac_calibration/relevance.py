@@ -1,5 +1,6 @@
 """The feature-relevance matrix (RAC, algorithm 1), by alpha2-beta1 layer-wise relevance propagation."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 
 import msgspec
@@ -9,8 +10,10 @@ from torch import Tensor
 
 from rac_calibration.capture import BATCH_NORM
 from rac_calibration.graph import Graph, Node
+from rac_calibration.policy import trunk_batches
 from rac_calibration.trunk import ACTIVATIONS, Layer, Trunk
 from rac_runtime import RacError
+from rac_training.stored_images import StoredImages
 
 ALPHA, BETA = 2.0, 1.0
 _WEIGHTED = frozenset({"conv2d", "linear"})
@@ -24,6 +27,21 @@ _ROUTING = frozenset(
 # Each output is a sum, whose terms share its relevance in proportion.
 _SUMMING = frozenset({"add", "avg_pool2d", "adaptive_avg_pool2d", "mean", "sum"})
 _TINY = 1e-12
+# A class's mean relevance settles long before its images run out, and each costs several forward passes.
+_IMAGES = 2000
+_MIN_PER_CLASS = 10
+
+
+def class_relevance(
+    trunk: Trunk, layers: Sequence[Layer], images: StoredImages, most: float = _IMAGES
+) -> dict[int, Tensor]:
+    """The relevance matrices, from a sample of about `most` images with as many of each class."""
+    share = max(_MIN_PER_CLASS, math.ceil(min(most, _IMAGES) / images.class_count))
+    by_class = [(images.labels == label).nonzero()[:share, 0] for label in range(images.class_count)]
+    sample = images[torch.cat(by_class)]
+    labels = iter(sample.labels)
+    batches = ((x, torch.stack([next(labels) for _ in x])) for x in trunk_batches(sample, "relevance"))
+    return relevance_matrices(trunk, layers, batches, images.class_count)
 
 
 def relevance_matrices(

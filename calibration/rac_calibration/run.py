@@ -17,7 +17,7 @@ from rac_calibration.graph import Graph
 from rac_runtime import Result
 from rac_runtime.bundle import MANIFEST, DescribedFolder, Manifest, pack_arrays, part_file
 from rac_runtime.images import Pixels
-from rac_runtime.plan import ACTION, IMAGES, Action, Part, Plan, Stage, Threshold
+from rac_runtime.plan import ACTION, IMAGES, Action, OperatingPoint, Part, Plan, Stage, Threshold
 from rac_runtime.quality import Comparison, Labels
 from rac_runtime.storage import StoredFolder, to_json, writing_folder
 
@@ -26,8 +26,18 @@ _EVIDENCE = "evidence.npz"
 _BATCH = 32
 
 
-def plan_of(stages: Sequence[Mapping[str, Graph]], thresholds: dict[str, Threshold]) -> Plan:
+def plan_of(
+    stages: Sequence[Mapping[str, Graph]],
+    thresholds: dict[str, Threshold],
+    points: dict[str, OperatingPoint],
+    switches: Mapping[str, tuple[str, float]],
+) -> Plan:
     """Each stage maps part names to graphs, in order. Tensors join up by name."""
+
+    def part(name: str, graph: Graph) -> Part:
+        inputs, outputs = tuple(graph.structure.inputs), tuple(graph.structure.outputs)
+        return Part(name, inputs, outputs, sum(graph.node_macs()), graph.weights, *switches.get(name, ()))
+
     return Plan(
         tensors={
             name: graph.structure.specs[name]
@@ -36,16 +46,9 @@ def plan_of(stages: Sequence[Mapping[str, Graph]], thresholds: dict[str, Thresho
             for name in (*graph.structure.inputs, *graph.structure.outputs)
             if name not in thresholds
         },
-        stages=tuple(
-            Stage(
-                tuple(
-                    Part(name, tuple(g.structure.inputs), tuple(g.structure.outputs), sum(g.node_macs()))
-                    for name, g in stage.items()
-                )
-            )
-            for stage in stages
-        ),
+        stages=tuple(Stage(tuple(part(*named) for named in stage.items())) for stage in stages),
         thresholds=thresholds,
+        points=points,
     )
 
 
@@ -74,6 +77,8 @@ class Run:
     labels: Labels
     evidence: Mapping[str, NDArray[Any]]
     """What the policy learnt on the way, such as the relevance matrices."""
+    files: Mapping[str, bytes]
+    """What the policy needs in order to search again."""
 
     @property
     def comparison(self) -> Comparison:
@@ -99,6 +104,8 @@ class Run:
             draft.write(MANIFEST, to_json(self.manifest))
             draft.write(_VALIDATION, pack_arrays(images=self.images, labels=self.labels))
             draft.write(_EVIDENCE, pack_arrays(**self.evidence))
+            for name, content in self.files.items():
+                draft.write(name, content)
             for part in self.manifest.parts:
                 for suffix, content in self.graphs[part.name].to_files().items():
                     draft.write(part_file(part, suffix), content)
@@ -108,6 +115,13 @@ class Run:
         folder = DescribedFolder(path, "run")
         graphs = {part.name: read_graph(folder, part) for part in folder.manifest.parts}
         validation = folder.arrays(_VALIDATION)
+        others = folder.checksums.keys() - {MANIFEST, _VALIDATION, _EVIDENCE}
+        files = {name: folder.read(name) for name in sorted(others) if not name.startswith("parts/")}
         return cls(
-            folder.manifest, graphs, validation["images"], validation["labels"], folder.arrays(_EVIDENCE)
+            folder.manifest,
+            graphs,
+            validation["images"],
+            validation["labels"],
+            folder.arrays(_EVIDENCE),
+            files,
         )

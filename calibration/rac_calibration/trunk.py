@@ -41,7 +41,7 @@ class Layer:
 class Trunk:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.logits = graph.structure.outputs[0]
+        self.images, self.logits = graph.structure.specs[IMAGES], graph.structure.outputs[0]
         macs = list(accumulate(graph.node_macs()))
         self.macs = macs[-1]
         self._readers: dict[str, list[int]] = defaultdict(list)

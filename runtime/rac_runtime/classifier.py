@@ -16,7 +16,7 @@ from rac_runtime.cuda_device import CudaDevice, is_jetson
 from rac_runtime.engines import engine_named
 from rac_runtime.errors import RacError
 from rac_runtime.images import ImageSource, Pixels, check_pixels
-from rac_runtime.plan import Result
+from rac_runtime.plan import OperatingPoint, Result
 from rac_runtime.scheduler import Executor, Scheduler
 
 Item = TypeVar("Item")
@@ -27,7 +27,8 @@ class Classifier:
 
     `device` is "cpu", "cuda" or "jetson". `engine` is "onnx", "trt" or "torch"; by default ONNX Runtime
     on the CPU, and on a GPU the engine that the bundle was exported for. `threads` defaults to one per
-    core. Inputs longer than `max_batch` run in pieces. `whole` runs the unsplit model, for comparison.
+    core. Inputs longer than `max_batch` run in pieces. `point` names an operating point, and `thresholds`
+    changes single values of it. `whole` runs the unsplit model, for comparison.
     """
 
     def __init__(
@@ -38,6 +39,7 @@ class Classifier:
         *,
         engine: str | None = None,
         max_batch: int | None = None,
+        point: str | None = None,
         thresholds: Mapping[str, float] | None = None,
         whole: bool = False,
     ) -> None:
@@ -59,8 +61,7 @@ class Classifier:
         self._scheduler = Scheduler(self._plan, executor, self.max_batch)
         self._release = weakref.finalize(self, executor.close)
         calibrated = {name: threshold.value for name, threshold in self._plan.thresholds.items()}
-        for name, value in {**calibrated, **(thresholds or {})}.items():
-            self.set_threshold(name, value)
+        self._set({**(calibrated if point is None else self._thresholds_at(point)), **(thresholds or {})})
 
     def _open_executor(self, bundle: Bundle) -> Executor:
         if self.device not in ("cpu", "cuda", "jetson"):
@@ -93,16 +94,44 @@ class Classifier:
     def thresholds(self) -> dict[str, float]:
         return dict(self._thresholds)
 
+    @property
+    def points(self) -> dict[str, OperatingPoint]:
+        """The calibrated settings by name, from the fastest to the most careful."""
+        return dict(self._plan.points)
+
+    def set_point(self, name: str) -> None:
+        """Takes effect from the next image, with all its thresholds at once."""
+        self._set(self._thresholds_at(name))
+
     def set_threshold(self, name: str, value: float) -> None:
-        """Takes effect from the next image. The rac policy has one threshold, "delta"."""
-        threshold = self._plan.thresholds.get(name)
-        if threshold is None:
-            raise RacError(f"there is no threshold {name!r}; this bundle has {list(self._plan.thresholds)}")
-        if isinstance(value, str) or not threshold.low <= value <= threshold.high:
-            raise RacError(f"{name} must be from {threshold.low:g} to {threshold.high:g}, not {value!r}")
+        """Takes effect from the next image."""
+        self._set({name: value})
+
+    def time_stages(self, images: Pixels) -> list[float]:
+        """The seconds that each stage takes on one batch of preprocessed images, with none leaving."""
         with self._lock:
-            self._open_scheduler().executor.set_threshold(name, value)
-            self._thresholds[name] = value
+            return self._open_scheduler().time_stages(images)
+
+    def _thresholds_at(self, point: str) -> dict[str, float]:
+        found = self._plan.points.get(point.strip().lower())
+        if found is None:
+            known = ", ".join(self._plan.points) or "none"
+            raise RacError(f"there is no operating point {point!r}; this bundle has {known}")
+        return found.thresholds
+
+    def _set(self, values: Mapping[str, float]) -> None:
+        for name, value in values.items():
+            threshold = self._plan.thresholds.get(name)
+            if threshold is None:
+                raise RacError(
+                    f"there is no threshold {name!r}; this bundle has {list(self._plan.thresholds)}"
+                )
+            if isinstance(value, str) or not threshold.low <= value <= threshold.high:
+                raise RacError(f"{name} must be from {threshold.low:g} to {threshold.high:g}, not {value!r}")
+        with self._lock:
+            for name, value in values.items():
+                self._open_scheduler().executor.set_threshold(name, value)
+                self._thresholds[name] = value
 
     def close(self) -> None:
         with self._lock:

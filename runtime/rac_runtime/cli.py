@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import click
 import numpy as np
@@ -44,23 +45,12 @@ class _Reader:
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object per line.")
 @click.option("--batch", type=click.IntRange(1, MAX_BATCH), help="Images per call.  [default: 64]")
 @runtime_options
-def main(
-    bundle: Path,
-    images: tuple[Path, ...],
-    as_json: bool,
-    batch: int | None,
-    device: str,
-    engine: str | None,
-    threads: int | None,
-    thresholds: dict[str, float] | None,
-) -> None:
+def main(bundle: Path, images: tuple[Path, ...], as_json: bool, batch: int | None, **options: Any) -> None:
     """Classify IMAGES (files or folders) with BUNDLE.
 
     Prints a line for each image: file, label, class, decided, confidence, exit.
     """
-    with Classifier(
-        bundle, device, threads, engine=engine, max_batch=batch, thresholds=thresholds
-    ) as classifier:
+    with Classifier(bundle, max_batch=batch, **options) as classifier:
         reader = _Reader(classifier.preprocessing)
         for group in batched(reader.read(images), classifier.max_batch):
             paths, pixels = zip(*group, strict=True)

@@ -82,6 +82,24 @@ def numbers(kind: type[int] | type[float]) -> Callable[[str], tuple[Any, ...]]:
     return numbers
 
 
+def percent(text: str) -> float:
+    """`0.5`, `0,5` or `0.5%`."""
+    try:
+        return float(str(text).strip().removesuffix("%").replace(",", "."))
+    except ValueError:
+        raise ValueError(f"{text!r} is not a percentage") from None
+
+
+def minutes(text: str) -> float:
+    """`10`, `10m`, `90s` or `1.5h`."""
+    found = re.fullmatch(
+        r"(\d*[.,]?\d+) *(s|m|h|)(?:ecs?|econds?|ins?|inutes?|rs?|ours?)?", text.strip().lower()
+    )
+    if not found:
+        raise ValueError(f"{text!r} is not a time such as 10 (minutes), 90s or 2h")
+    return float(found[1].replace(",", ".")) * {"s": 1 / 60, "h": 60}.get(found[2], 1)
+
+
 def image_size(text: str) -> tuple[int, int]:
     sides = numbers(int)(text)
     if len(sides) > 2:
@@ -95,6 +113,7 @@ def runtime_options(callback: Callback) -> Callback:
         click.option("--device", type=choice("cpu", "cuda", "jetson"), default="cpu"),
         click.option("--engine", help="onnx, trt or torch.  [default: onnx on the CPU, else as exported]"),
         click.option("--threads", type=click.IntRange(1), help="CPU threads.  [default: one per core]"),
+        click.option("--point", help="An operating point: fast, balanced or careful.  [default: balanced]"),
         click.option(
             "--delta",
             "thresholds",

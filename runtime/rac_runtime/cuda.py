@@ -1,7 +1,6 @@
 """A plan on CUDA streams. Only images go up and only verdicts come down."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -14,7 +13,7 @@ from rac_runtime.engines.base import EngineFactory, Placement
 from rac_runtime.engines.launches import Launches
 from rac_runtime.errors import RacError
 from rac_runtime.images import Pixels
-from rac_runtime.plan import IMAGES, Plan, Stage
+from rac_runtime.plan import IMAGES, Part, Plan, Stage
 
 
 class Slot(NamedTuple):
@@ -35,11 +34,26 @@ def assign_lanes(stage: Stage) -> list[Slot]:
         if position == len(stage.parts) - 1:
             lane, needs = 0, sorted(last_on_lane.values())
         else:
-            needs = [i for i in range(position) if set(stage.parts[i].outputs) & set(part.inputs)]
+            needs = [i for i in range(position) if set(stage.parts[i].outputs) & set(part.needs)]
             lane = next((slots[i].lane for i in needs if last_on_lane[slots[i].lane] == i), len(last_on_lane))
         slots.append(Slot(lane, tuple(i for i in needs if slots[i].lane != lane)))
         last_on_lane[lane] = position
     return slots
+
+
+class _DeviceMemory:
+    def __init__(self, device: CudaDevice, streams: Mapping[str, int], max_batch: int) -> None:
+        self._device, self._streams = device, streams
+        self._staged = device.pinned((max_batch,), np.dtype(np.float32))
+        self.allocate = device.allocate
+
+    def copy(self, target: int, source: int, size: int, part: Part) -> None:
+        self._device.copy(target, source, size, self._streams[part.name])
+
+    def floats(self, address: int, count: int, part: Part) -> NDArray[np.float32]:
+        self.copy(self._staged.ctypes.data, address, 4 * count, part)
+        self._device.synchronize(self._streams[part.name])
+        return self._staged[:count]
 
 
 class CudaExecutor:
@@ -63,16 +77,18 @@ class CudaExecutor:
             {position: device.event() for slot in slots for position in slot.after} for slots in self._slots
         ]
         self._addresses = {
-            name: device.allocate(self._bytes(name, max_batch)) for name in (*plan.tensors, *plan.thresholds)
+            name: device.allocate(plan.size(name, max_batch)) for name in (*plan.tensors, *plan.thresholds)
         }
         on_host = (IMAGES, *plan.thresholds, *(stage.verdict for stage in plan.stages))
         self._pinned = {name: device.pinned(*plan.layout(name, max_batch)) for name in on_host}
-        engines = {
-            part.name: engine(bundle, part, Placement(stream=self._streams[slot.lane]))
+        streams = {
+            part.name: self._streams[slot.lane]
             for stage, slots in zip(plan.stages, self._slots, strict=True)
             for part, slot in zip(stage.parts, slots, strict=True)
         }
-        self._launches: Launches | None = Launches(plan, engines, self._addresses)
+        engines = {part.name: engine(bundle, part, Placement(streams[part.name])) for part in plan.parts}
+        memory = _DeviceMemory(device, streams, max_batch)
+        self._launches: Launches | None = Launches(plan, engines, self._addresses, memory, max_batch)
 
     def set_threshold(self, name: str, value: float) -> None:
         self._upload(name, np.array([value], np.float32))
@@ -112,7 +128,7 @@ class CudaExecutor:
 
     def move_rows(self, tensors: Sequence[str], sources: NDArray[np.intp], targets: NDArray[np.intp]) -> None:
         for name in tensors:
-            start, row = self._addresses[name], self._bytes(name, 1)
+            start, row = self._addresses[name], self._plan.size(name, 1)
             for source, target in zip(sources.tolist(), targets.tolist(), strict=True):
                 self._device.copy(start + target * row, start + source * row, row, self._streams[0])
 
@@ -132,7 +148,3 @@ class CudaExecutor:
         staged[:] = values
         self._device.activate()
         self._device.copy(self._addresses[name], staged.ctypes.data, staged.nbytes, self._streams[0])
-
-    def _bytes(self, name: str, batch: int) -> int:
-        shape, dtype = self._plan.layout(name, batch)
-        return math.prod(shape) * dtype.itemsize

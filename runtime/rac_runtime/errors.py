@@ -12,6 +12,7 @@ _REMEDIES = {
     "onnx": _TOOLKIT,
     "onnxscript": _TOOLKIT,
     "safetensors": _TOOLKIT,
+    "scipy": _TOOLKIT,
     "tqdm": _TOOLKIT,
     "onnxruntime": "install rac-edge with the [onnxruntime], [cpu] or [gpu] extra",
     "cuda": "install rac-edge with the [gpu], [jetpack6] or [jetpack7] extra",

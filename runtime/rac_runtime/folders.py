@@ -49,19 +49,24 @@ def class_names(root: Path) -> list[str]:
 def labelled_files(root: Path, classes: Sequence[str]) -> list[Sample]:
     """Each image under `root/CLASS`, with that class's position in `classes`."""
     samples: list[Sample] = []
-    exact = {name: label for label, name in enumerate(classes)}
     for name in class_names(root):
-        matches = (
-            [exact[name]] if name in exact else [exact[c] for c in exact if _loosely(c) == _loosely(name)]
-        )
-        files = list(image_files(root / name))
-        if files and len(matches) != 1:
-            shown = ", ".join(classes[:12]) + (", ..." if len(classes) > 12 else "")
-            raise RacError(f"folder {root / name} names none of the model's classes ({shown})")
-        samples += [(path, matches[0]) for path in files]
+        if files := list(image_files(root / name)):
+            label = class_label(name, classes, f"folder {root / name}")
+            samples += [(path, label) for path in files]
     if not samples:
         raise RacError(f"there are no images in the class folders of {root}")
     return samples
+
+
+def class_label(name: str, classes: Sequence[str], subject: str) -> int:
+    """The position of a class, whose name may be in another letter case."""
+    if name in classes:
+        return classes.index(name)
+    matches = [label for label, known in enumerate(classes) if _loosely(known) == _loosely(name)]
+    if len(matches) != 1:
+        shown = ", ".join(classes[:12]) + (", ..." if len(classes) > 12 else "")
+        raise RacError(f"{subject} names none of the model's classes ({shown})")
+    return matches[0]
 
 
 def _loosely(name: str) -> str:

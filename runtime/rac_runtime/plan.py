@@ -1,5 +1,6 @@
 """A plan: the parts of a classifier, the tensors between them, and the order they run in."""
 
+import math
 from collections.abc import Sequence
 from enum import IntEnum
 from itertools import accumulate
@@ -9,8 +10,11 @@ import numpy as np
 from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
+from rac_runtime.costs import Work
+
 Name = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9_]{1,100}\Z")]
 Positive = Annotated[int, Meta(ge=1)]
+Count = Annotated[int, Meta(ge=0)]
 
 IMAGES = "images"
 # A gate's output, a float32 row per image. One tensor means one copy from the device.
@@ -64,11 +68,21 @@ class Threshold(Struct, frozen=True):
     high: float
 
 
-class Part(Struct, frozen=True):
+class Part(Struct, frozen=True, omit_defaults=True):
     name: Name
     inputs: tuple[Name, ...]
     outputs: tuple[Name, ...]
-    macs: Annotated[int, Meta(ge=0)]
+    macs: Count
+    weights: Count = 0
+    """How many constants it reads. At batch 1, fetching them can cost more than the arithmetic."""
+    enabled_by: Name | None = None
+    """A tensor with one value per image. The part runs where it is above 0, and leaves other rows unset."""
+    share: Annotated[float, Meta(ge=0, le=1)] = 1.0
+    """The share of validation images that enabled it."""
+
+    @property
+    def needs(self) -> tuple[str, ...]:
+        return (*self.inputs, self.enabled_by) if self.enabled_by else self.inputs
 
 
 class Stage(Struct, frozen=True):
@@ -80,16 +94,31 @@ class Stage(Struct, frozen=True):
     def verdict(self) -> str:
         return self.parts[-1].outputs[0]
 
+    @property
+    def work(self) -> Work:
+        """The mean for an image that reaches this stage."""
+        return Work(*np.sum([np.multiply(p.share, (1, p.macs, p.weights)) for p in self.parts], 0).tolist())
+
+
+class OperatingPoint(Struct, frozen=True):
+    """A named, calibrated setting of the thresholds."""
+
+    thresholds: dict[Name, float]
+    certified: bool
+    """Whether the validation images prove that it meets the targets."""
+
 
 class Plan(Struct, frozen=True):
     tensors: dict[Name, TensorSpec]
     stages: Annotated[tuple[Stage, ...], Meta(min_length=1)]
     thresholds: dict[Name, Threshold] = {}
+    points: dict[Name, OperatingPoint] = {}
+    """From the fastest to the most careful."""
 
     def __post_init__(self) -> None:
         known = {IMAGES, *self.thresholds}
         for part in self.parts:
-            if missing := set(part.inputs) - known:
+            if missing := set(part.needs) - known:
                 raise ValueError(f"nothing before part {part.name} makes {', '.join(sorted(missing))}")
             if not part.outputs or known & set(part.outputs):
                 raise ValueError(f"part {part.name} needs outputs of its own")
@@ -98,6 +127,12 @@ class Plan(Struct, frozen=True):
             raise ValueError("the tensors listed are not those that the parts use")
         if any(self.tensors[stage.verdict] != TensorSpec((3,)) for stage in self.stages):
             raise ValueError("a stage does not end in a gate")
+        if any(
+            part.enabled_by and self.tensors.get(part.enabled_by) != TensorSpec((1,)) for part in self.parts
+        ):
+            raise ValueError("a part is not enabled by one value per image")
+        if any(point.thresholds.keys() != self.thresholds.keys() for point in self.points.values()):
+            raise ValueError("an operating point does not set every threshold")
 
     @property
     def parts(self) -> list[Part]:
@@ -109,13 +144,19 @@ class Plan(Struct, frozen=True):
             return (1,), np.dtype(np.float32)
         return (batch, *self.tensors[name].shape), np.dtype(self.tensors[name].dtype)
 
+    def size(self, name: str, batch: int) -> int:
+        """In bytes."""
+        shape, dtype = self.layout(name, batch)
+        return math.prod(shape) * dtype.itemsize
+
     def carried(self, stage: int) -> list[str]:
         """The tensors that images going on from this stage take with them."""
         made = {IMAGES} | {n for s in self.stages[: stage + 1] for part in s.parts for n in part.outputs}
-        needed = {n for s in self.stages[stage + 1 :] for part in s.parts for n in part.inputs}
+        needed = {n for s in self.stages[stage + 1 :] for part in s.parts for n in part.needs}
         return sorted(made & needed)
 
     def exit_ops(self, whole: "Plan") -> list[float]:
         """What an image has cost by the end of each stage, as a share of the whole model's MACs."""
-        total = sum(part.macs for part in whole.parts)
-        return [macs / total for macs in accumulate(sum(part.macs for part in s.parts) for s in self.stages)]
+        return [
+            macs / whole.stages[0].work.macs for macs in accumulate(stage.work.macs for stage in self.stages)
+        ]

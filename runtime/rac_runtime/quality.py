@@ -24,6 +24,13 @@ class Quality(Struct, frozen=True):
     ops: float
 
 
+class ClassCounts(Struct, frozen=True, array_like=True):
+    label: int
+    images: int
+    right: int
+    trunk_right: int
+
+
 class Comparison(Struct, frozen=True):
     images: int
     ours: Quality
@@ -31,6 +38,7 @@ class Comparison(Struct, frozen=True):
     whole: Quality
     exit_shares: list[float]
     added_parameters: int
+    classes: list[ClassCounts] = []
 
 
 def measure(result: Result, labels: Labels, trunk_labels: Labels, exit_ops: Sequence[float]) -> Quality:
@@ -57,6 +65,7 @@ def compare(
     declined_right = np.count_nonzero(~ours.decided & trunk_right)
     threshold = np.append(np.sort(whole.confidence[trunk_right]), np.inf)[declined_right]
     abstaining = whole._replace(decided=whole.confidence >= threshold)
+    counts = [np.bincount(labels, flags).astype(int) for flags in (None, ours.label == labels, trunk_right)]
     return Comparison(
         images=len(labels),
         ours=measure(ours, labels, whole.label, exit_ops),
@@ -64,6 +73,9 @@ def compare(
         whole=measure(whole, labels, whole.label, [1.0]),
         exit_shares=[_percent(ours.exit == stage) for stage in range(len(exit_ops))],
         added_parameters=added_parameters,
+        classes=[
+            ClassCounts(label, *row) for label, row in enumerate(np.stack(counts, 1).tolist()) if row[0]
+        ],
     )
 
 

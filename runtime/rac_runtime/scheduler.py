@@ -1,5 +1,6 @@
 """Runs a plan stage by stage, dropping finished images from the batch. It knows no policy."""
 
+import time
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -39,6 +40,15 @@ class Scheduler:
             batch = slice(start, start + self._max_batch)
             self._run_batch(images[batch], verdicts[batch], exits[batch])
         return Result.from_verdicts(verdicts, exits)
+
+    def time_stages(self, images: Pixels) -> list[float]:
+        """The seconds that each stage takes on one batch, with no image leaving."""
+        self.executor.load(images)
+        marks = [time.perf_counter()]
+        for stage in range(len(self._carried) + 1):
+            self.executor.run_stage(stage, len(images))
+            marks.append(time.perf_counter())
+        return list(np.diff(marks))
 
     def _run_batch(self, images: Pixels, verdicts: NDArray[np.float32], exits: NDArray[np.int64]) -> None:
         self.executor.load(images)

@@ -1,7 +1,7 @@
 import torch
 
 from rac_calibration.banks import train_banks
-from rac_calibration.features import FeatureFile
+from rac_calibration.features import FeatureFile, Tap
 from rac_calibration.trunk import Layer
 
 
@@ -11,7 +11,7 @@ def test_each_class_learns_from_its_own_top_maps_alone(tmp_path):
     maps = torch.randn(600, 6, 2, 2)
     maps[torch.arange(600), 2 * labels] += 3
     maps = 100 + 40 * maps  # training must not depend on the maps' scale
-    features = FeatureFile(tmp_path / "maps", Layer(1, "maps", (6, 2, 2), cut=1, live=1, cost=0.5))
+    features = FeatureFile(tmp_path / "maps", Tap(Layer(1, "maps", (6, 2, 2), cut=1, live=1, cost=0.5)))
     features.append(maps[:250])
     features.append(maps[250:])
     relevance = torch.tensor([[9, 0, 0, 0, 0, 1], [1, 0, 9, 0, 0, -20], [0, 1, 0, 0, 9, 0.0]])

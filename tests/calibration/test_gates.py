@@ -5,7 +5,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rac_calibration.gates import EarlyGate, FinalGate, Fusion
+from rac_calibration.fusion import Fusion
+from rac_calibration.gates import EarlyGate, FinalGate
 from rac_calibration.run import first_verdict
 
 

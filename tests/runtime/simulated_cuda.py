@@ -6,11 +6,15 @@ Work is queued, and runs only when the host waits, in a random order that stream
 import ctypes
 import random
 from collections import deque
+from contextlib import closing
 
 import numpy as np
 
+from rac_runtime.bundle import Bundle
+from rac_runtime.cuda import CudaExecutor
 from rac_runtime.engines.base import Placement
 from rac_runtime.engines.onnxruntime import OnnxRuntimeEngine
+from rac_runtime.scheduler import Scheduler
 
 
 class SimulatedDevice:
@@ -80,3 +84,12 @@ class _QueuedEngine:
         return lambda: self._device.enqueue(
             self._stream, lambda: (launch(), self._device.order.append(self._name))
         )
+
+
+def simulate(bundle, device, images, batch):
+    stored = Bundle(bundle)
+    plan = stored.manifest.plan
+    with closing(CudaExecutor(stored, plan, device.engine, batch, device)) as executor:
+        for name, threshold in plan.thresholds.items():
+            executor.set_threshold(name, threshold.value)
+        return Scheduler(plan, executor, batch).run(images)

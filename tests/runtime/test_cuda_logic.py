@@ -1,7 +1,5 @@
 """The CUDA scheduler's logic, with no GPU."""
 
-from contextlib import closing
-
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -14,16 +12,7 @@ from rac_runtime.cuda_device import CudaDevice
 from rac_runtime.engines.base import Placement
 from rac_runtime.engines.onnxruntime import OnnxRuntimeEngine
 from rac_runtime.plan import Part, Stage
-from rac_runtime.scheduler import Scheduler
-from tests.runtime.simulated_cuda import SimulatedDevice
-
-
-def simulate(bundle, device, images, batch):
-    stored = Bundle(bundle)
-    plan = stored.manifest.plan
-    with closing(CudaExecutor(stored, plan, device.engine, batch, device)) as executor:
-        executor.set_threshold("delta", plan.thresholds["delta"].value)
-        return Scheduler(plan, executor, batch).run(images)
+from tests.runtime.simulated_cuda import SimulatedDevice, simulate
 
 
 @settings(max_examples=20)

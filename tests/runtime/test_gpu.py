@@ -16,7 +16,7 @@ pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture(scope="module", params=["torch", "onnx", "trt"])
-def gpu_bundle(request, run, tmp_path_factory):
+def engine(request):
     import onnxruntime
     import torch
 
@@ -27,9 +27,29 @@ def gpu_bundle(request, run, tmp_path_factory):
     }
     if not installed[request.param]:
         pytest.skip(f"the {request.param} engine has no GPU build here")
-    path = tmp_path_factory.mktemp(request.param) / "bundle"
-    export(run, path, engine=request.param)
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def gpu_bundle(engine, run, tmp_path_factory):
+    path = tmp_path_factory.mktemp(engine) / "bundle"
+    export(run, path, engine=engine)
     return path
+
+
+@pytest.mark.parametrize("folder", ["auto_folder", "compound_folder"])
+def test_every_policy_and_point_decides_as_on_the_cpu(engine, folder, images, request, tmp_path):
+    export(request.getfixturevalue(folder), tmp_path / "bundle", engine=engine)
+    for batch in (1, 7, 64):
+        with (
+            Classifier(tmp_path / "bundle", "cuda", max_batch=batch) as gpu,
+            Classifier(tmp_path / "bundle") as cpu,
+        ):
+            for point in gpu.points or [None]:
+                if point:
+                    gpu.set_point(point)
+                    cpu.set_point(point)
+                assert gpu.classify(images).same_decision(cpu.classify(images)).mean() >= 0.999
 
 
 @pytest.mark.parametrize("batch", [1, 7, 64])

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from rac_runtime.commands import PATH, choice, command, image_size
+from rac_runtime.commands import PATH, choice, command, image_size, numbers
 
 
 @command
@@ -13,6 +13,9 @@ from rac_runtime.commands import PATH, choice, command, image_size
 @click.option("--data", type=PATH, required=True, help="A folder with one folder of images per class.")
 @click.option("-o", "--output", type=PATH, required=True, help="The .safetensors file to write.")
 @click.option("--size", type=image_size, default="32", help="Input size: SIDE or HEIGHTxWIDTH.")
+@click.option("--mean", type=numbers(float), help="Per channel, on pixels from 0 to 1.  [default: measured]")
+@click.option("--std", type=numbers(float), help="Per channel.  [default: measured]")
+@click.option("--crop", type=float, default=1.0, help="The central fraction of a photo to keep.")
 @click.option("--width", type=click.IntRange(1, 512), default=64, help="Maps in the first layer.")
 @click.option("--epochs", type=click.IntRange(1), default=30)
 @click.option("--batch", type=click.IntRange(2), default=128)

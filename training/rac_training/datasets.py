@@ -30,9 +30,6 @@ class LabelledImages:
     def __len__(self) -> int:
         return len(self._samples)
 
-    def label(self, index: int) -> int:
-        return self._checked(self._samples[index][1])
-
     def _checked(self, label: Any) -> int:
         if not 0 <= int(label) < self.class_count:
             raise RacError(f"an image has the label {label}, but there are {self.class_count} classes")

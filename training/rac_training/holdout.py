@@ -8,7 +8,6 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from rac_runtime import RacError
 from rac_runtime.folders import Sample
 
 WHY_HELD_OUT = "a model is too sure of the images it was trained on, so thresholds chosen on them are wrong"
@@ -39,14 +38,3 @@ def split(
     for sample, mark in zip(samples, fingerprints or (fingerprint(p) for p, _ in samples), strict=True):
         sides[mark in marked].append(sample)
     return sides
-
-
-def without_copies(validation: Sequence[Sample], training: Sequence[Sample]) -> list[Sample]:
-    """Drops validation files that are training files too, and refuses when most are."""
-    unseen, copies = split(validation, {fingerprint(path) for path, _ in training})
-    if len(copies) > len(unseen):
-        raise RacError(
-            f"{len(copies)} of the {len(validation)} validation images are training images too: "
-            + WHY_HELD_OUT
-        )
-    return unseen

@@ -1,6 +1,7 @@
 """The one training loop, for trunks and for everything that calibration fits."""
 
 import math
+import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -61,22 +62,25 @@ def fit(
     steps_per_epoch: int,
     title: str,
     checkpoint: Checkpoint | None = None,
+    seconds: float = math.inf,
 ) -> None:
     """Warms the learning rate up to the optimiser's own, then lowers it to zero.
 
     `batches(epoch)` must depend on the epoch alone, so that a resumed job equals an unbroken one.
+    If the steps would take over `seconds`, the rate follows the clock instead, and training ends on time.
     """
     first_epoch = checkpoint.restore(model, optimiser) if checkpoint else 0
     peaks = [group["lr"] for group in optimiser.param_groups]
     steps = epochs * steps_per_epoch
     model.train()
+    began, late = time.monotonic(), 0.0
     with tqdm(
         desc=title, total=steps, initial=first_epoch * steps_per_epoch, disable=None, leave=False
     ) as bar:
         for epoch in range(first_epoch, epochs):
             total = torch.zeros(())
             for step, batch in enumerate(batches(epoch), start=epoch * steps_per_epoch):
-                progress = (step + 0.5) / steps
+                progress = max((step + 0.5) / steps, late)
                 rate = min(progress / _WARM_UP_SHARE, (1 - progress) / (1 - _WARM_UP_SHARE))
                 for group, peak in zip(optimiser.param_groups, peaks, strict=True):
                     group["lr"] = peak * rate
@@ -86,10 +90,17 @@ def fit(
                 optimiser.step()
                 total = total + loss.detach()
                 bar.update()
+                # The clock counts only after the warm-up, whose first steps are slow on any machine.
+                used = (time.monotonic() - began) / max(seconds, 1e-9)
+                late = used if used > _WARM_UP_SHARE else 0.0
+                if late >= 1:
+                    break
             mean_loss = float(total) / steps_per_epoch
             if not math.isfinite(mean_loss):
                 raise RacError(f"{title} diverged in epoch {epoch + 1}: the loss is not finite")
             bar.set_postfix(epoch=epoch + 1, loss=f"{mean_loss:.3f}")
             if checkpoint:
                 checkpoint.save(model, optimiser, epoch + 1)
+            if late >= 1:
+                break
     model.eval()

@@ -34,6 +34,9 @@ class Recipe:
     val_fraction: float = 0.1
     flip: bool = True
     seed: int = 0
+    mean: tuple[float, ...] | None = None
+    std: tuple[float, ...] | None = None
+    crop: float = 1.0
 
 
 def train_trunk(data: Path, output: Path, recipe: Recipe, device: str = "cpu") -> float:
@@ -53,10 +56,10 @@ def train_trunk(data: Path, output: Path, recipe: Recipe, device: str = "cpu") -
     training, validation = holdout.split(samples, held_out, fingerprints)
     if len(classes) < 2 or len(training) < 2 or not validation:
         raise RacError(f"{data} needs at least two classes with at least two different images each")
-    preprocessing = _measure_pixels(training, recipe.size, len(classes))
+    preprocessing = _preprocessing(training, recipe, len(classes))
 
     torch.manual_seed(recipe.seed)
-    model = build_model(recipe.model, len(classes), recipe.width)
+    model = build_model(recipe.model, len(classes), recipe.width, len(preprocessing.mean))
     network = nn.Sequential(Normalise(preprocessing), model)
     check_logits(network, preprocessing, len(classes))
     job = hashlib.sha256(repr((recipe, fingerprints, [label for _, label in samples])).encode()).hexdigest()
@@ -97,15 +100,19 @@ def check_logits(network: nn.Module, preprocessing: Preprocessing, class_count: 
         )
 
 
-def _measure_pixels(samples: Sequence[Sample], size: tuple[int, int], class_count: int) -> Preprocessing:
-    images = LabelledImages(samples, Preprocessing(*size, mean=(0.0,), std=(1.0,)), class_count)
+def _preprocessing(samples: Sequence[Sample], recipe: Recipe, class_count: int) -> Preprocessing:
+    """A pretrained model's own mean and std if they are given, or else those of the images."""
+    if recipe.mean or recipe.std:
+        return Preprocessing(*recipe.size, recipe.mean or (), recipe.std or (), recipe.crop)
+    images = LabelledImages(samples, Preprocessing(*recipe.size, (0.0,), (1.0,), recipe.crop), class_count)
     chosen = shuffled(len(images), 0)[:_IMAGES_FOR_STATISTICS]
     moments = torch.zeros(2, 3, dtype=torch.float64)
     for batch, _ in images.batches(32, chosen):
         pixels = batch.double() / 255
         moments += torch.stack([pixels, pixels.square()]).mean((2, 3)).sum(1) / len(chosen)
     mean, std = moments[0], (moments[1] - moments[0].square()).clamp_min(1e-4).sqrt()
-    return Preprocessing(*size, tuple(mean.round(decimals=4).tolist()), tuple(std.round(decimals=4).tolist()))
+    means, stds = (tuple(values.round(decimals=4).tolist()) for values in (mean, std))
+    return Preprocessing(*recipe.size, means, stds, recipe.crop)
 
 
 def _train(

@@ -1,0 +1,80 @@
+"""The classes that the trunk gets wrong most often, and the small nets that learn them (Compound CNNs)."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from rac_calibration.policy import Job
+from rac_calibration.small_nets import SmallNet, two_convolution_net
+from rac_calibration.teaching import Allowance, teach
+
+ANCHOR_SHARE = 0.2
+MAX_ANCHORS = 8
+THETA = 1.2
+_SAMPLE = 512
+_OTHERS_PER_OWN = 2
+
+
+@dataclass(frozen=True)
+class Anchor:
+    label: int
+    supporting: tuple[int, ...]
+
+    @property
+    def classes(self) -> tuple[int, ...]:
+        """A specialist's outputs, before "other"."""
+        return (self.label, *self.supporting)
+
+
+def confusion_matrix(labels: Tensor, logits: Tensor) -> Tensor:
+    """Counts, as [true class, predicted class]."""
+    classes = logits.shape[1]
+    return torch.bincount(labels * classes + logits.argmax(1), minlength=classes**2).view(classes, classes)
+
+
+def find_anchors(confusion: Tensor, theta: float = THETA, most: int = MAX_ANCHORS) -> list[Anchor]:
+    """The fifth of the classes with the lowest accuracy, worst first.
+
+    A class supports an anchor if it takes more than `theta` percent of the anchor's images.
+    """
+    images = confusion.sum(1)
+    accuracy = confusion.diag() / images
+    ranked = [label for label in accuracy.argsort(stable=True).tolist() if accuracy[label] < 1]
+    return [
+        Anchor(
+            label,
+            tuple(
+                other
+                for other, count in enumerate(confusion[label].tolist())
+                if other != label and round(100 * count / int(images[label]), 9) > theta
+            ),
+        )
+        for label in ranked[: min(most, math.ceil(ANCHOR_SHARE * len(confusion)))]
+    ]
+
+
+def learn_classes(
+    job: Job, classes: tuple[int, ...], *, mirror: bool, allowance: Allowance, title: str
+) -> SmallNet:
+    """A two-convolution net with an output for each of these classes, and a last one for all others."""
+    images = job.training
+    output_of = torch.full((images.class_count,), len(classes))
+    output_of[list(classes)] = torch.arange(len(classes))
+    outputs = output_of[images.labels]
+    own, others = (np.flatnonzero(mask.numpy()) for mask in (outputs < len(classes), outputs == len(classes)))
+
+    def draw(epoch: int) -> list[int]:
+        """Other classes would swamp these, so each epoch takes a fresh sample of them."""
+        random = np.random.default_rng(epoch)
+        sample = random.permutation(others)[: max(2, _OTHERS_PER_OWN * len(own) // len(classes))]
+        order: list[int] = random.permutation(np.concatenate([own, sample])).tolist()
+        return order
+
+    net = two_convolution_net(job.preprocessing, len(classes) + 1, images[:_SAMPLE].pixels())
+    targets = F.one_hot(outputs, len(classes) + 1).float()
+    teach(net, images, targets, mirror=mirror, allowance=allowance, title=title, draw=draw)
+    return net

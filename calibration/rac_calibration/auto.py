@@ -1,0 +1,115 @@
+"""The auto policy: whichever front nets, specialists and banks pay on the target, with fused gates."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+
+import msgspec
+import numpy as np
+
+from rac_calibration.candidates import train_pool
+from rac_calibration.capture import capture
+from rac_calibration.cascade import Cascade, Trial
+from rac_calibration.certification import DEFAULT_POINT, Certification
+from rac_calibration.graph import Graph
+from rac_calibration.local_costs import measure_costs
+from rac_calibration.policy import Design, Job
+from rac_calibration.pool import KINDS, TRUNK, Pool
+from rac_calibration.selection import Selection
+from rac_calibration.targets import Guarantees
+from rac_calibration.teaching import DEFAULT_MINUTES, check_minutes
+from rac_calibration.trunk import Trunk
+from rac_runtime import RacError
+from rac_runtime.costs import CostProfile
+from rac_runtime.errors import log
+from rac_runtime.plan import OperatingPoint, TensorSpec, Threshold
+from rac_runtime.storage import to_json
+
+PROFILE = "cost-profile.json"
+_LOWEST = {"delta": 0.0, "overrule": 0.5, "abstain": 0.0}
+
+
+@dataclass(frozen=True)
+class AutoPolicy:
+    """`costs` is by default this machine's at batch 1. `parts` are the kinds that the plan may use."""
+
+    guarantees: Guarantees = field(default_factory=Guarantees)
+    costs: CostProfile | None = None
+    time_budget: float = DEFAULT_MINUTES
+    parts: Sequence[str] = KINDS
+
+    def __post_init__(self) -> None:
+        check_minutes(self.time_budget)
+        if unknown := set(self.parts) - set(KINDS):
+            raise RacError(f"there is no kind of part {min(unknown)!r}: choose from {', '.join(KINDS)}")
+
+    def design(self, job: Job) -> Design:
+        self.guarantees.protected(job.classes)  # a wrong name must not wait for the training
+        costs = self.costs or measure_costs()
+        return self.search(train_pool(job, self.time_budget), job.trunk, job.classes, costs)
+
+    def search(self, pool: Pool, trunk: Trunk, classes: Sequence[str], costs: CostProfile) -> Design:
+        """Reads cached outputs only."""
+        asked, protected = self.guarantees, self.guarantees.protected(classes)
+        selection = Selection(pool, trunk, costs, asked.max_accuracy_drop / 100, protected)
+        cascade = selection.best(self.parts)
+        for stage, member in enumerate(cascade.members):
+            log.info("Stage %d: %s, %s", stage, member.name, member.description)
+        if not cascade.members:
+            log.warning("No part pays for its cost on %s, so every image runs the whole trunk", costs.target)
+        certification = Certification(pool, cascade, selection.forecast(cascade), asked, protected)
+        points = certification.points()
+        for shortfall in certification.shortfalls.values():
+            log.warning("%s", shortfall)
+
+        trial = Trial(cascade, pool.logits, slice(len(pool.labels)))
+        results = {name: trial.result(point.setting) for name, point in points.items()}
+        default = points[DEFAULT_POINT].setting._asdict()
+        return Design(
+            stages=_stages(pool, trunk, cascade),
+            thresholds={name: Threshold(default[name], low, 1.0) for name, low in _LOWEST.items()},
+            added_parameters=sum(member.parameters for member in cascade.members),
+            settings={
+                "policy": "auto",
+                "parts": {member.name: member.description for member in cascade.members},
+                "guarantees": asdict(asked)
+                | {"abstain": None if asked.max_error else 100 * certification.budget}
+                | {"protect": [classes[label] for label in protected]},
+                "certifying_images": pool.certifying_images,
+                "unlabelled_frames": pool.frames,
+                "shortfalls": list(certification.shortfalls.values()),
+                "cost_profile": msgspec.to_builtins(costs),
+                "expected_speed_up": {
+                    n: 1 / float(np.take(cascade.costs, r.exit).mean()) for n, r in results.items()
+                },
+            },
+            evidence={},
+            result=results[DEFAULT_POINT],
+            trunk_logits=pool.logits[TRUNK][: len(pool.labels)],
+            labels=pool.labels,
+            points={
+                name: (
+                    OperatingPoint({k: float(v) for k, v in setting._asdict().items()}, certified),
+                    results[name],
+                )
+                for name, (setting, certified) in points.items()
+            },
+            files={PROFILE: to_json(costs), **pool.to_files()},
+        )
+
+
+def _stages(pool: Pool, trunk: Trunk, cascade: Cascade) -> list[dict[str, Graph]]:
+    layers = [trunk.layers[member.layer] for member in cascade.members if member.layer]
+    segments = ({f"segment{index}": graph} for index, graph in enumerate(trunk.segments(layers)))
+    scores = trunk.graph.structure.specs[trunk.logits]
+    evidence: dict[str, TensorSpec | None] = {}
+    stages = []
+    for index, (member, gate) in enumerate(zip(cascade.members, cascade.gates, strict=True)):
+        graph = pool.graphs[member.name]
+        evidence[graph.structure.outputs[0]] = scores
+        gate_graph = capture(gate, {**evidence, "delta": None, "abstain": None}, [f"verdict{index}"])
+        stages.append(
+            {**(next(segments) if member.layer else {}), member.name: graph, f"gate{index}": gate_graph}
+        )
+    inputs = {**evidence, trunk.logits: scores, "overrule": None, "abstain": None}
+    last = capture(cascade.last, inputs, [f"verdict{len(stages)}"])
+    return [*stages, {**next(segments), f"gate{len(stages)}": last}]

@@ -1,0 +1,112 @@
+"""Each policy's options in rac-calibrate. Needs no torch until a policy is built."""
+
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from rac_runtime import RacError
+from rac_runtime.commands import PATH, choice, minutes, numbers, percent
+from rac_runtime.costs import CostProfile
+
+if TYPE_CHECKING:
+    from rac_calibration.auto import AutoPolicy
+    from rac_calibration.policy import Policy
+
+_TIME_BUDGET = click.Option(["--time-budget"], type=minutes, help="For training, in minutes.  [default: 25]")
+_OPTIONS = {
+    "auto": [
+        click.Option(["--max-accuracy-drop"], type=percent, help="In points.  [default: 0.5]"),
+        click.Option(
+            ["--abstain"], type=percent, help="No-decision budget.  [default: the model's error, 10% at most]"
+        ),
+        click.Option(["--max-error"], type=percent, help="Among answers, in place of --abstain."),
+        click.Option(
+            ["--protect-class"], multiple=True, help="A class whose recall must not fall; repeatable."
+        ),
+        click.Option(["--unlabelled"], type=PATH, help="More images like --val's, with no labels."),
+        click.Option(["--cost-profile"], type=PATH, help="From rac-bench.  [default: this machine, batch 1]"),
+        click.Option(["--parts"], help="The kinds to choose from.  [default: front,specialist,bank]"),
+        click.Option(["--from", "source"], type=PATH, help="Search this run again, with no training."),
+        _TIME_BUDGET,
+    ],
+    "rac": [
+        click.Option(
+            ["--layers"], type=numbers(int), help="Two or more validation layers.  [default: chosen]"
+        ),
+        click.Option(["-k", "--k"], type=click.IntRange(1), help="Maps per class.  [default: chosen]"),
+        click.Option(
+            ["--delta"], type=click.FloatRange(0, 1), help="Confidence threshold.  [default: chosen]"
+        ),
+        click.Option(["--max-fnr"], type=percent, help="Target, in percent.  [default: 10]"),
+        click.Option(["--min-tnr"], type=percent, help="Target, in percent.  [default: 43]"),
+        click.Option(["--max-wrong"], type=percent, help="In percent of the whole model's.  [default: 67]"),
+    ],
+    "compound": [
+        click.Option(["--max-anchors"], type=click.IntRange(1), help="Weak classes to learn.  [default: 8]"),
+        click.Option(
+            ["--theta"], type=percent, help="The confusion that makes a class support.  [default: 1.2%]"
+        ),
+        click.Option(
+            ["--unguarded"], is_flag=True, default=None, help="The published rule, which may lose accuracy."
+        ),
+        _TIME_BUDGET,
+    ],
+}
+
+
+def add_policy_options(command: click.Command) -> None:
+    names = choice(*_OPTIONS)
+    command.params.append(
+        click.Option(["--policy"], type=names, help="[default: auto, or that of the options]")
+    )
+    for option in dict.fromkeys(option for options in _OPTIONS.values() for option in options):
+        owners = ", ".join(name for name, options in _OPTIONS.items() if option in options)
+        option.help = f"({owners}) {option.help}"
+        command.params.append(option)
+
+
+def policy_named(policy: str | None, given: dict[str, Any]) -> str:
+    """The policy that takes all the given options."""
+    flags = {option.name: option.opts[-1] for options in _OPTIONS.values() for option in options}
+    foreign = {
+        name: [flags[key] for key in given if key not in {option.name for option in options}]
+        for name, options in _OPTIONS.items()
+        if policy in (None, name)
+    }
+    nearest = min(foreign, key=lambda name: len(foreign[name]))
+    if foreign[nearest]:
+        raise RacError(f"{foreign[nearest][0]} is not an option of the {nearest} policy")
+    return nearest
+
+
+def build_policy(name: str, given: dict[str, Any]) -> "Policy":
+    if name == "auto":
+        return auto_policy(given)
+    if name == "compound":
+        from rac_calibration.compound import CompoundPolicy
+
+        return CompoundPolicy(**given)
+    from rac_calibration.rac import RacPolicy
+    from rac_calibration.search import Targets
+
+    targets = Targets(**_only(given, "max_fnr", "min_tnr", "max_wrong"))
+    return RacPolicy(**_only(given, "layers", "k", "delta"), targets=targets)
+
+
+def auto_policy(given: dict[str, Any]) -> "AutoPolicy":
+    from rac_calibration.auto import AutoPolicy
+    from rac_calibration.targets import Guarantees
+
+    settings = _only(given, "time_budget")
+    if "cost_profile" in given:
+        settings["costs"] = CostProfile.read(given["cost_profile"])
+    if "parts" in given:
+        settings["parts"] = [
+            word.removesuffix("s") for word in given["parts"].lower().replace(",", " ").split()
+        ]
+    limits = _only(given, "max_accuracy_drop", "abstain", "max_error")
+    return AutoPolicy(Guarantees(**limits, protect=given.get("protect_class", ())), **settings)
+
+
+def _only(given: dict[str, Any], *names: str) -> dict[str, Any]:
+    return {name: given[name] for name in names if name in given}

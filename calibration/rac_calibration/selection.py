@@ -1,0 +1,111 @@
+"""Chooses the parts of a cascade on the tuning images. A part stays only if it pays for its cost."""
+
+from collections.abc import Iterator, Sequence
+from functools import cache
+from itertools import accumulate
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from rac_calibration.cascade import Cascade, Trial
+from rac_calibration.forecast import Forecast
+from rac_calibration.fused_gates import ExitGate, LastGate
+from rac_calibration.fusion import Fusion
+from rac_calibration.pool import TRUNK, Candidate, Pool
+from rac_calibration.targets import class_care
+from rac_calibration.trunk import Trunk
+from rac_runtime.costs import CostProfile, Work
+
+_STRICTNESS = (1.0, 2.0, 4.0, 0.5)
+_WORTH_A_PART = 0.97
+_WORTH_A_CHANGE = 0.99
+# With fewer, nothing may be certifiable, and the uncertified point still needs good parts.
+_MIN_PLANNED_IMAGES = 2000
+_LABELS_WORTH_HALF = 2000
+_NEVER = 1e30
+
+Chain = dict[str, float]
+"""Members by name, each with the strictness of its gate."""
+
+
+class Selection:
+    def __init__(
+        self, pool: Pool, trunk: Trunk, profile: CostProfile, limit: float, protected: Sequence[int]
+    ) -> None:
+        self._pool, self._trunk, self._profile, self._limit = pool, trunk, profile, limit
+        self._candidates = {candidate.name: candidate for candidate in pool.candidates}
+        self._work = {name: Work(2, sum(g.node_macs()), g.weights) for name, g in pool.graphs.items()}
+        self._care = class_care(pool.class_sizes, protected)
+        self._last_care = self._care.index_fill(0, torch.tensor(protected, dtype=torch.long), _NEVER)
+        self._fusion, self._costs = cache(self._fit), cache(self._stage_costs)
+
+        witnesses = (*(c.name for c in pool.candidates if c.kind == "front"), TRUNK)
+        logits = torch.stack([pool.logits[name][pool.tuning] for name in witnesses], 1)
+        labels = F.one_hot(pool.labels[pool.tuning], logits.shape[2]).float()
+        trust = len(labels) / (len(labels) + _LABELS_WORTH_HALF)
+        self.beliefs = self._fusion(witnesses)(logits).lerp(labels, trust)
+
+    def best(self, kinds: Sequence[str]) -> Cascade:
+        """Adds, swaps and drops parts of these kinds, one at a time, for as long as that saves time."""
+        offered = [candidate for candidate in self._pool.candidates if candidate.kind in kinds]
+        chain: Chain = {}
+        least = self._price(chain)
+        while True:
+            prices = [(self._price(other), other) for other in self._neighbours(chain, offered)]
+            price, other = min(prices, key=lambda pair: pair[0], default=(least, chain))
+            if price >= _WORTH_A_CHANGE * least:
+                return self._cascade(chain)
+            chain, least = other, price
+
+    def forecast(self, cascade: Cascade) -> Forecast:
+        return Forecast.of(cascade, Trial(cascade, self._pool.logits, self._pool.tuning), self.beliefs)
+
+    def _neighbours(self, chain: Chain, offered: Sequence[Candidate]) -> Iterator[Chain]:
+        for name in chain:
+            yield {other: strictness for other, strictness in chain.items() if other != name}
+        for new in offered:
+            # A layer has one bank at most.
+            rest = {n: s for n, s in chain.items() if not new.layer or self._candidates[n].layer != new.layer}
+            yield from (rest | {new.name: strictness} for strictness in (_STRICTNESS if rest else (1.0,)))
+
+    def _price(self, chain: Chain) -> float:
+        """The cost at which certification is expected to stop, raised a little for each part."""
+        if not chain:
+            return 1.0
+        labelled = max(_MIN_PLANNED_IMAGES, self._pool.certifying_images)
+        claims = self.forecast(self._cascade(chain)).claims(self._limit, labelled, self._pool.frames)
+        odds = np.minimum.accumulate([claim.assurance for claim in claims])
+        if odds[0] < 0:
+            return np.inf
+        cost = np.interp(0, -odds, [claim.cost for claim in claims])
+        return float(cost) / _WORTH_A_PART ** len(chain)
+
+    def _cascade(self, chain: Chain) -> Cascade:
+        names = tuple(sorted(chain, key=lambda n: (self._candidates[n].layer, self._work[n].macs)))
+        # Delta then means the same whatever the plan: the doubt that the most lenient gate accepts.
+        lenient = min(chain.values(), default=1.0)
+        gates = [
+            ExitGate(self._fusion(names[: i + 1]), self._care * chain[name] / lenient)
+            for i, name in enumerate(names)
+        ]
+        last = LastGate(self._fusion((*names, TRUNK)), self._last_care)
+        return Cascade(tuple(self._candidates[name] for name in names), gates, last, self._costs(names))
+
+    def _fit(self, names: tuple[str, ...]) -> Fusion:
+        rows = self._pool.tuning
+        return Fusion.fitted([self._pool.logits[name][rows] for name in names], self._pool.labels[rows])
+
+    def _stage_costs(self, names: tuple[str, ...]) -> list[float]:
+        seconds, trunk = self._profile.seconds, self._trunk
+        whole = Work(1, trunk.macs, trunk.graph.weights)
+        stages, reached = [], 0.0
+        for name in names:
+            stages.append(seconds(self._work[name]))
+            if number := self._candidates[name].layer:
+                layer = trunk.layers[number]
+                depth = seconds(Work(0, layer.cost * trunk.macs, trunk.tapped([layer], False).weights))
+                stages[-1] += depth - reached + self._profile.per_part
+                reached = depth
+        stages.append(seconds(whole._replace(parts=2)) - reached)
+        return [total / seconds(whole) for total in accumulate(stages)]

@@ -1,0 +1,155 @@
+"""The networks that run in front of the trunk."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from rac_calibration.graph import Graph
+from rac_calibration.trunk import Trunk
+from rac_runtime import Preprocessing
+from rac_training.normalise import Normalise
+
+MIN_SIDE = 8
+_LANES = 8  # CPU engines work on this many maps at once
+_LAST_SIDE = 4
+# Scores start small and move slowly, which suits the convolutions' high learning rate.
+_HEAD_SCALE = 0.25
+
+
+class Shrink(nn.Module):
+    """NHWC pixels scaled so that the shorter side is at most `side`, with operations that TensorRT has."""
+
+    def __init__(self, shape: Sequence[int], side: int) -> None:
+        super().__init__()
+        scale = min(1.0, side / min(shape[:2]))
+        self.size = (round(shape[0] * scale), round(shape[1] * scale))
+        self._pool = int(1 / scale)
+
+    def forward(self, images: Tensor) -> Tensor:
+        if images.shape[1:3] == self.size:
+            return images
+        pixels = F.avg_pool2d(images.float().permute(0, 3, 1, 2), self._pool)
+        if pixels.shape[2:] != self.size:
+            pixels = F.interpolate(pixels, self.size, mode="bilinear")
+        return pixels.permute(0, 2, 3, 1)
+
+
+class SmallNet(nn.Module):
+    """From uint8 images to logits. Training augments between the two halves, where images are small."""
+
+    def __init__(self, shrink: Shrink, body: nn.Module) -> None:
+        super().__init__()
+        self.shrink, self.body = shrink, body
+
+    def forward(self, images: Tensor) -> Tensor:
+        logits: Tensor = self.body(self.shrink(images))
+        return logits
+
+
+class Mirrored(nn.Module):
+    """A second opinion that needs no training: the same net on the mirrored image."""
+
+    def __init__(self, net: SmallNet) -> None:
+        super().__init__()
+        self.net = net
+
+    def forward(self, images: Tensor) -> Tensor:
+        logits: Tensor = self.net.body(self.net.shrink(images).float().flip(2))
+        return logits
+
+
+class _Head(nn.Linear):
+    def forward(self, features: Tensor) -> Tensor:
+        return F.linear(features.flatten(1), self.weight * _HEAD_SCALE, self.bias * _HEAD_SCALE)
+
+
+def _layer(before: int, after: int, pool: bool = False) -> list[nn.Module]:
+    convolution = nn.Conv2d(before, after, 3, padding=1, bias=False)
+    nn.init.dirac_(convolution.weight[:before])  # maps pass straight through at first
+    norm = nn.BatchNorm2d(after, momentum=0.2)
+    norm.weight.requires_grad_(False)
+    return [convolution, *([nn.MaxPool2d(2)] if pool else []), norm, nn.ReLU(inplace=True)]
+
+
+def _stem(preprocessing: Preprocessing, maps: int, sample: Tensor) -> list[nn.Module]:
+    """Halves the size, with fixed filters that whiten the sample's patches."""
+    normalise = Normalise(preprocessing)
+    convolution = nn.Conv2d(len(preprocessing.mean), maps, 4, 2, 1)
+    patches = F.unfold(normalise(sample), 4, stride=4).transpose(1, 2).flatten(0, 1)
+    variances, directions = torch.linalg.eigh(patches.T @ patches / len(patches))
+    filters = (directions / (variances + 5e-4).sqrt()).T.flip(0)[: maps // 2]
+    convolution.weight.requires_grad_(False).flatten(1)[: 2 * len(filters)] = torch.cat([filters, -filters])
+    nn.init.zeros_(convolution.bias)  # type: ignore[arg-type]
+    return [normalise, convolution, nn.ReLU(inplace=True)]
+
+
+def shallow_net(
+    preprocessing: Preprocessing, side: int, macs: float, classes: int, sample: Tensor
+) -> SmallNet:
+    """A plain net of about `macs`, whose maps double each time that their size halves."""
+    shrink = Shrink(preprocessing.shape, side)
+    blocks = max(1, round(math.log2(min(shrink.size) / 2 / _LAST_SIDE)))
+    # Each block costs three times the first layer, which has 9 * width^2 MACs at a quarter of the pixels.
+    width = math.sqrt(macs / (9 * math.prod(shrink.size) / 4 * (1 + 3 * blocks)))
+    widths = [max(1, round(width * 2**block / _LANES)) * _LANES for block in range(blocks + 1)]
+    stem = max(widths[0], 2 * _LANES)
+    layers = [*_stem(preprocessing, stem, shrink(sample)), *_layer(stem, widths[0])]
+    for before, after in pairwise(widths):
+        layers += [*_layer(before, after, pool=True), *_layer(after, after)]
+    last = [size // 2 // 2**blocks for size in shrink.size]
+    return SmallNet(
+        shrink, nn.Sequential(*layers, nn.MaxPool2d((last[0], last[1])), _Head(widths[-1], classes))
+    )
+
+
+def two_convolution_net(preprocessing: Preprocessing, outputs: int, sample: Tensor) -> SmallNet:
+    """The shape of a filter or a specialist."""
+    shrink = Shrink(preprocessing.shape, 32)
+    pool = max(1, min(shrink.size) // 4 // _LAST_SIDE)
+    cells = math.prod(size // 4 // pool for size in shrink.size)
+    layers = [*_stem(preprocessing, 32, shrink(sample)), *_layer(32, 64, pool=True), nn.AvgPool2d(pool)]
+    return SmallNet(shrink, nn.Sequential(*layers, _Head(64 * cells, outputs)))
+
+
+class ShrunkTrunk(nn.Module):
+    """A trainable copy of the trunk's convolutions, with a new head on the mean of each map."""
+
+    def __init__(self, graph: Graph, sample: Tensor, classes: int) -> None:
+        super().__init__()
+        constants = graph.constants
+        convolutions = (node for node in graph.nodes if node.kind == "conv2d")
+        tuned = {name: constants[name] for node in convolutions for name in node.refs if name in constants}
+        # Channels-last is faster, but PyTorch's CPU backward can hang on it with 1x1 kernels and few maps.
+        fast = all(min(t.shape[:2]) >= _LANES or t.shape[2] > 1 for t in tuned.values() if t.ndim == 4)
+        for name, tensor in tuned.items():
+            layout = torch.channels_last if fast and tensor.ndim == 4 else torch.contiguous_format
+            tuned[name] = tensor.clone(memory_format=layout)
+        self.graph, self.tuned = Graph(graph.structure, constants | tuned), list(tuned.values())
+        maps = graph(sample)[0].shape[1]
+        self.norm = nn.BatchNorm1d(maps, affine=False)
+        self.head = nn.Linear(maps, classes)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        logits: Tensor = self.head(self.norm(self.graph(pixels)[0].mean((2, 3))))
+        return logits
+
+
+def low_resolution_net(
+    trunk: Trunk, preprocessing: Preprocessing, side: int, classes: int, sample: Tensor
+) -> SmallNet | None:
+    """The deepest part of the trunk that runs on smaller images, if any does."""
+    shrink = Shrink(preprocessing.shape, side)
+    for layer in reversed(trunk.layers.values()):
+        try:
+            return SmallNet(shrink, ShrunkTrunk(trunk.tapped([layer], False), shrink(sample[:2]), classes))
+        except RuntimeError:  # a map has shrunk to nothing, or an operation has its size built in
+            continue
+    return None
+
+
+def parameter_count(net: nn.Module) -> int:
+    return sum(tensor.numel() for tensor in net.state_dict().values() if tensor.is_floating_point())

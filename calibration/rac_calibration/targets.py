@@ -1,0 +1,43 @@
+"""What the user asks of the auto policy."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from rac_runtime import RacError
+from rac_runtime.folders import class_label
+
+_MOST_CARE = 30.0
+
+
+@dataclass(frozen=True)
+class Guarantees:
+    """In percent of all images, but for `max_error`, which is in percent of the answers."""
+
+    max_accuracy_drop: float = 0.5
+    abstain: float | None = None
+    """The no-decision budget: by default the trunk's error rate, and at most 10."""
+    max_error: float | None = None
+    protect: Sequence[str] = ()
+    """Names of classes whose recall must not fall at all."""
+
+    def __post_init__(self) -> None:
+        for name in ("max_accuracy_drop", "abstain", "max_error"):
+            if (value := getattr(self, name)) is not None and not 0 <= value < 100:
+                raise RacError(f"{name.replace('_', ' ')} is a percentage from 0 to under 100, not {value}")
+        if self.max_error == 0:
+            raise RacError("no number of images can certify an error of 0: give a max error above it")
+        if self.abstain is not None and self.max_error is not None:
+            raise RacError("give a no-decision budget or a max error, not both: each decides the other")
+
+    def protected(self, classes: Sequence[str]) -> list[int]:
+        names = [self.protect] if isinstance(self.protect, str) else self.protect
+        return sorted({class_label(name, classes, f"the protected class {name!r}") for name in names})
+
+
+def class_care(class_sizes: Tensor, protected: Sequence[int]) -> Tensor:
+    """How much a doubt counts, by class. Plain accuracy would give up a rare class for almost nothing."""
+    care = (class_sizes.float().mean() / 2 / class_sizes).clamp(1, _MOST_CARE)
+    return care.index_fill(0, torch.tensor(protected, dtype=torch.long), _MOST_CARE)

@@ -1,0 +1,135 @@
+"""Training the small nets, within a budget."""
+
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.flop_counter import FlopCounterMode
+
+from rac_calibration.policy import Job, outputs_of, trunk_batches
+from rac_calibration.small_nets import ShrunkTrunk, SmallNet
+from rac_runtime import RacError
+from rac_training.datasets import shuffled
+from rac_training.loop import fit
+from rac_training.orthogonal import OrthogonalMomentum
+from rac_training.stored_images import StoredImages
+from rac_training.trunk import augment
+
+DEFAULT_MINUTES = 25.0
+# Epochs are planned at this fixed rate of forward MACs, so any machine that keeps up trains the same nets.
+_MACS_PER_SECOND = 16e9
+_MACS_TO_LOAD = 1.5e6
+_MAX_EPOCHS = 30
+_MAX_TUNING_EPOCHS = 8
+_MAX_BATCH = 256
+_TUNING_BATCH = 64
+_MIN_BATCHES = 32
+_SMOOTHING = 0.1
+_TEACHER_SHARE = 0.5
+_TEACHER_TEMPERATURE = 2.0
+_MIRROR_IMAGES = 256
+
+
+@dataclass(frozen=True)
+class Allowance:
+    planned_seconds: float
+    most_seconds: float
+
+
+def check_minutes(minutes: float) -> None:
+    if not 0 < minutes < math.inf:
+        raise RacError(f"the time budget must be above 0 minutes, not {minutes}")
+
+
+class Budget:
+    """Hands out shares of the time. What one job leaves unused goes to those after it."""
+
+    def __init__(self, minutes: float) -> None:
+        self._seconds = 60 * minutes
+        self._end = time.monotonic() + self._seconds
+        self.share_left = 1.0
+
+    def take(self, share: float) -> Allowance:
+        most = max(0.0, self._end - time.monotonic()) * share / max(share, self.share_left)
+        self.share_left -= share
+        return Allowance(self._seconds * share, most)
+
+
+def may_mirror(job: Job) -> bool:
+    """Whether the trunk knows mirrored images as well as the originals. With digits or arrows it does not."""
+    images = job.training[:_MIRROR_IMAGES]
+    batches = list(trunk_batches(images, "mirrored images"))
+    plain, mirrored = (
+        (outputs_of(job.trunk.graph, pixels).argmax(1) == images.labels).sum()
+        for pixels in (batches, [batch.flip(2) for batch in batches])
+    )
+    return bool(mirrored >= 0.93 * plain)
+
+
+def distilled_targets(labels: Tensor, teacher: Tensor) -> Tensor:
+    """The labels mixed with the trunk's beliefs about the first images. Rare classes weigh more."""
+    classes = teacher.shape[1]
+    targets = F.one_hot(labels, classes) * (1 - _SMOOTHING) + _SMOOTHING / classes
+    targets[: len(teacher)].lerp_((teacher / _TEACHER_TEMPERATURE).softmax(1), _TEACHER_SHARE)
+    weights = torch.bincount(labels)[labels].rsqrt()
+    return targets * (weights / weights.mean())[:, None]
+
+
+def teach(
+    net: SmallNet,
+    images: StoredImages,
+    targets: Tensor,
+    *,
+    mirror: bool,
+    allowance: Allowance,
+    title: str,
+    draw: Callable[[int], Sequence[int]] | None = None,
+) -> None:
+    """`targets` has a row of class weights per image. `draw` picks an epoch's images, by default all."""
+    draw = draw or (lambda epoch: shuffled(len(images), epoch))
+    count, tuning = len(draw(0)), isinstance(net.body, ShrunkTrunk)
+    steps = max(
+        math.ceil(count / (_TUNING_BATCH if tuning else _MAX_BATCH)), min(_MIN_BATCHES, count // 8), 1
+    )
+    with FlopCounterMode(display=False) as counter, torch.no_grad():
+        net.eval()(images.pixels([0]))
+    epoch_seconds = count * (counter.get_total_flops() / 2 + _MACS_TO_LOAD) / _MACS_PER_SECOND
+    epochs = min(
+        _MAX_TUNING_EPOCHS if tuning else _MAX_EPOCHS, int(allowance.planned_seconds / epoch_seconds)
+    )
+
+    def batches(epoch: int) -> Iterator[tuple[Tensor, Tensor]]:
+        order = draw(epoch)
+        for chosen in (list(order[step::steps]) for step in range(steps)):
+            chosen *= 2 if len(chosen) == 1 else 1  # BatchNorm needs two
+            yield augment(net.shrink(images.pixels(chosen)), mirror), targets[chosen]
+
+    fit(
+        net,
+        _optimiser(net, count / steps),
+        batches,
+        lambda batch: F.cross_entropy(net.body(batch[0]), batch[1]),
+        epochs=max(1, epochs),
+        steps_per_epoch=steps,
+        title=title,
+        seconds=allowance.most_seconds,
+    )
+    for tensor in (*net.parameters(), *net.buffers()):
+        tensor.requires_grad_(False)
+    net.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+
+
+def _optimiser(net: SmallNet, batch: float) -> torch.optim.Optimizer:
+    if not isinstance(net.body, ShrunkTrunk):
+        net.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        return OrthogonalMomentum(net, 0.08 * math.sqrt(batch / _MAX_BATCH), 0.01)
+    # With BatchNorm merged into them, the trunk's kernels differ widely in scale.
+    groups = [
+        {"params": [tensor.requires_grad_()], "lr": 2e-3 * float(tensor.detach().square().mean().sqrt())}
+        for tensor in net.body.tuned
+    ]
+    return torch.optim.Adam([*groups, {"params": list(net.body.head.parameters()), "lr": 3e-3}], fused=True)

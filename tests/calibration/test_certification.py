@@ -1,0 +1,154 @@
+"""The search and its guarantees, on simulated logits whose true rates are known."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from rac_calibration.cascade import Setting, Trial
+from rac_calibration.certification import Certification
+from rac_calibration.pool import KINDS, TRUNK, Candidate, Pool
+from rac_calibration.selection import Selection
+from rac_calibration.targets import Guarantees
+from rac_runtime.costs import CostProfile
+from tests.support import SmallNet, trunk_of
+
+MACS_ONLY = CostProfile("test", 0, 1, 0)
+
+
+class Sized:
+    def __init__(self, macs):
+        self.macs, self.weights = macs, 0
+
+    def node_macs(self):
+        return [self.macs]
+
+
+@pytest.fixture(scope="module")
+def trunk():
+    return trunk_of(SmallNet())
+
+
+def simulated(trunk, images, seed=0, frames=0, blind_to=None):
+    """A front net of about 88% at a tenth of the cost, a useless one, and a trunk of about 93%."""
+    torch.manual_seed(seed)
+    shares = torch.tensor([1.0] * 9 + [1.0 if blind_to is None else 0.05])
+    labels = torch.multinomial(shares, images + frames, replacement=True)
+    signal = torch.eye(10)[labels] * (4.4 + 1.6 * torch.randn(len(labels), 1)).clamp_min(0.5)
+    shared = torch.randn(len(labels), 10)
+    front, whole = (2 * (signal + 0.8 * shared + noise * torch.randn_like(shared)) for noise in (0.95, 0.6))
+    if blind_to is not None:
+        front[:, blind_to] = -8
+    logits = {"front": front, "noise": torch.randn_like(front), TRUNK: whole}
+    candidates = [Candidate(name, "front", name, 0) for name in ("front", "noise")]
+    graphs = {"front": Sized(trunk.macs / 10), "noise": Sized(trunk.macs / 20)}
+    return Pool(candidates, graphs, logits, labels[:images], (1000 * shares).long())
+
+
+def search(trunk, pool, protected=(), costs=MACS_ONLY, **asked):
+    asked = Guarantees(**asked)
+    selection = Selection(pool, trunk, costs, asked.max_accuracy_drop / 100, protected)
+    cascade = selection.best(KINDS)
+    certification = Certification(pool, cascade, selection.forecast(cascade), asked, protected)
+    return cascade, certification.points(), certification
+
+
+def truth(cascade, setting, population):
+    trial = Trial(cascade, population.logits, slice(None))
+    result, labels = trial.result(setting), population.labels.numpy()
+    return result, result.label == labels, trial.trunk_labels == labels
+
+
+@pytest.mark.parametrize(
+    ("images", "asked"), [(300, {"max_accuracy_drop": 2}), (2000, {}), (2000, {"max_error": 3})]
+)
+def test_certified_points_break_their_limits_no_more_often_than_they_say(trunk, images, asked):
+    population, breaks, early = simulated(trunk, 60_000, seed=999), [], []
+    for seed in range(30):
+        cascade, points, certification = search(trunk, simulated(trunk, images, seed), **asked)
+        point = points["balanced"]
+        result, right, trunk_right = truth(cascade, point.setting, population)
+        too_many = (
+            (~right[result.decided]).mean() > 0.03
+            if "max_error" in asked
+            else (~result.decided).mean() > certification.budget
+        )
+        drop = 100 * (trunk_right.mean() - right.mean())
+        breaks.append([drop > asked.get("max_accuracy_drop", 0.5), point.certified and too_many])
+        early.append((result.exit == 0).mean() if cascade.members and point.certified else 0)
+    assert np.sum(breaks, 0).max() <= 3
+    assert np.median(early) > 0.5, "a guarantee that is kept by never leaving early shows nothing"
+
+
+def test_points_run_from_fastest_to_most_careful_and_a_useless_part_is_left_out(trunk):
+    pool = simulated(trunk, 5000)
+    cascade, points, certification = search(trunk, pool)
+    assert [member.name for member in cascade.members] == ["front"]
+    assert [(name, p.certified) for name, p in points.items()] == [
+        ("fast", False),
+        ("balanced", True),
+        ("careful", True),
+    ]
+    fast, balanced, careful = (point.setting.delta for point in points.values())
+    assert fast < balanced < careful < 1
+    assert not certification.shortfalls
+
+
+def test_a_part_that_does_not_pay_on_the_target_is_left_out(trunk):
+    cascade, points, _ = search(trunk, simulated(trunk, 5000), costs=CostProfile("launches", 1, 1e-9, 0))
+    assert cascade.members == ()
+    assert points["fast"] == points["balanced"]
+
+
+def test_few_images_leave_the_trunk_s_labels_and_say_how_many_it_takes(trunk):
+    _, points, certification = search(trunk, simulated(trunk, 300))
+    assert (points["balanced"].setting[:2], points["balanced"].certified) == (Setting()[:2], True)
+    assert (points["fast"].setting.delta < 1, points["fast"].certified) == (True, False)
+    message = certification.shortfalls["accuracy"]
+    assert "300 validation images certify no early exits" in message
+    assert "more unlabelled frames" in message
+
+
+def test_unlabelled_frames_certify_what_few_labels_cannot(trunk):
+    cascade, points, _ = search(trunk, simulated(trunk, 300, frames=6000))
+    result, *_ = truth(cascade, points["balanced"].setting, population := simulated(trunk, 60_000, seed=999))
+    assert (result.exit == 0).mean() > 0.5
+    assert (result.label != population.logits[TRUNK].argmax(1).numpy()).mean() <= 0.005
+
+
+def test_certifying_labels_play_no_part_in_choosing_the_plan(trunk):
+    pool = simulated(trunk, 2000)
+    labels = torch.cat([pool.labels[pool.tuning], pool.labels[pool.tuning.stop :].roll(1)])
+    first, second = (search(trunk, p)[0] for p in (pool, replace(pool, labels=labels)))
+    assert first.members == second.members
+    assert torch.equal(first.last.fusion.weights, second.last.fusion.weights)
+
+
+def test_a_rare_class_that_the_front_never_names_keeps_its_recall(trunk):
+    """Losing all of it would cost only half a point of accuracy."""
+    pool = simulated(trunk, 5000, blind_to=9)
+    cascade, points, _ = search(trunk, pool, max_accuracy_drop=2)
+    for point in points.values():
+        _, right, trunk_right = truth(cascade, point.setting, pool)
+        rare = pool.labels.numpy() == 9
+        assert trunk_right[rare].sum() - right[rare].sum() < 8 < trunk_right[rare].sum() / 2
+
+
+def test_a_protected_class_loses_no_recall_where_others_do(trunk):
+    pool, population = simulated(trunk, 5000), simulated(trunk, 60_000, seed=999)
+    cascade, points, _ = search(trunk, pool, protected=[3], max_accuracy_drop=3)
+    _, right, trunk_right = truth(cascade, points["balanced"].setting, population)
+    change = np.bincount(population.labels, right * 1.0 - trunk_right) / np.bincount(population.labels)
+    assert np.delete(change, 3).max() < -0.005 < change[3]
+
+
+def test_an_error_limit_beyond_the_data_is_not_certified(trunk):
+    _, points, certification = search(trunk, simulated(trunk, 300), max_error=0.1)
+    assert not points["balanced"].certified
+    assert "validation images" in certification.shortfalls["error"]
+
+
+def test_no_budget_declines_nothing(trunk):
+    _, points, _ = search(trunk, simulated(trunk, 2000), abstain=0)
+    assert {point.setting.abstain for point in points.values()} == {0}
