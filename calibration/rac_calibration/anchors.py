@@ -15,7 +15,6 @@ from rac_calibration.teaching import Allowance, teach
 ANCHOR_SHARE = 0.2
 MAX_ANCHORS = 8
 THETA = 1.2
-_SAMPLE = 512
 _OTHERS_PER_OWN = 2
 
 
@@ -74,7 +73,7 @@ def learn_classes(
         order: list[int] = random.permutation(np.concatenate([own, sample])).tolist()
         return order
 
-    net = two_convolution_net(job.preprocessing, len(classes) + 1, images[:_SAMPLE].pixels())
+    net = two_convolution_net(job.preprocessing, len(classes) + 1)
     targets = F.one_hot(outputs, len(classes) + 1).float()
     teach(net, images, targets, mirror=mirror, allowance=allowance, title=title, draw=draw)
     return net

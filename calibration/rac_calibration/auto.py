@@ -47,17 +47,22 @@ class AutoPolicy:
         costs = self.costs or measure_costs()
         return self.search(train_pool(job, self.time_budget), job.trunk, job.classes, costs)
 
-    def search(self, pool: Pool, trunk: Trunk, classes: Sequence[str], costs: CostProfile) -> Design:
-        """Reads cached outputs only."""
+    def choose(
+        self, pool: Pool, trunk: Trunk, classes: Sequence[str], costs: CostProfile
+    ) -> tuple[Cascade, Certification]:
         asked, protected = self.guarantees, self.guarantees.protected(classes)
         selection = Selection(pool, trunk, costs, asked.max_accuracy_drop / 100, protected)
         cascade = selection.best(self.parts)
+        return cascade, Certification(pool, cascade, selection.forecast(cascade), asked, protected)
+
+    def search(self, pool: Pool, trunk: Trunk, classes: Sequence[str], costs: CostProfile) -> Design:
+        """Reads cached outputs only."""
+        cascade, certification = self.choose(pool, trunk, classes, costs)
+        asked, points = self.guarantees, certification.points()
         for stage, member in enumerate(cascade.members):
             log.info("Stage %d: %s, %s", stage, member.name, member.description)
         if not cascade.members:
             log.warning("No part pays for its cost on %s, so every image runs the whole trunk", costs.target)
-        certification = Certification(pool, cascade, selection.forecast(cascade), asked, protected)
-        points = certification.points()
         for shortfall in certification.shortfalls.values():
             log.warning("%s", shortfall)
 
@@ -73,7 +78,7 @@ class AutoPolicy:
                 "parts": {member.name: member.description for member in cascade.members},
                 "guarantees": asdict(asked)
                 | {"abstain": None if asked.max_error else 100 * certification.budget}
-                | {"protect": [classes[label] for label in protected]},
+                | {"protect": [classes[label] for label in asked.protected(classes)]},
                 "certifying_images": pool.certifying_images,
                 "unlabelled_frames": pool.frames,
                 "shortfalls": list(certification.shortfalls.values()),

@@ -51,7 +51,7 @@ def drop_p(losses: int, gains: int, images: int, limit: float) -> float:
     return min(1.0, float(chances.sum(1).max()) + _INTERVAL_RISK + 2 * tail)
 
 
-def assurance(loss_rate: Floats, gain_rate: Floats | float, images: float, limit: float) -> Floats:
+def assurance(loss_rate: Floats, gain_rate: Floats | float, images: Floats | float, limit: float) -> Floats:
     """How surely the test would pass at these true rates, in standard deviations. For planning only."""
     losses, gains = loss_rate * images, gain_rate * images
     room = images * limit - losses + gains - _CRITICAL * _null_spread(losses, gains, images, limit)
@@ -69,7 +69,7 @@ def _score(losses: ArrayLike, gains: ArrayLike, images: float, limit: float) -> 
     )
 
 
-def _null_spread(losses: Any, gains: Any, images: float, limit: float) -> Floats:
+def _null_spread(losses: Any, gains: Any, images: Any, limit: float) -> Floats:
     """The spread of losses minus gains, at the likeliest rates that put the drop on the limit."""
     b = (2 * images - losses + gains) * limit - losses - gains
     gain_rate = (np.sqrt(b * b + 8 * images * gains * limit * (1 - limit)) - b) / (4 * images)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
+import torch
 from torch import Tensor, nn
 
 from rac_calibration.auto import PROFILE, AutoPolicy
@@ -17,7 +18,6 @@ from rac_calibration.job import prepare_job
 from rac_calibration.policy import Design, Policy
 from rac_calibration.pool import Pool
 from rac_calibration.run import Run, first_verdict, plan_of
-from rac_calibration.trunk import Trunk
 from rac_runtime import Preprocessing, RacError
 from rac_runtime.bundle import Manifest
 from rac_runtime.costs import CostProfile
@@ -46,7 +46,11 @@ def calibrate(
     The model is left as it is. Pixels and activations are cached under `scratch`, by default the temporary
     folder.
     """
-    with tempfile.TemporaryDirectory(prefix="rac-calibrate-", dir=scratch) as folder:
+    with (
+        tempfile.TemporaryDirectory(prefix="rac-calibrate-", dir=scratch) as folder,
+        torch.random.fork_rng([]),
+    ):
+        torch.default_generator.manual_seed(0)
         job = prepare_job(model, training, validation, unlabelled, classes, preprocessing, Path(folder))
         design = (policy or AutoPolicy()).design(job)
         kept = job.validation[: min(_KEPT_IMAGES, _KEPT_BYTES // math.prod(preprocessing.shape))]
@@ -63,9 +67,8 @@ def retarget(run: Run, policy: AutoPolicy) -> Run:
         raise RacError(
             f"only a run of the auto policy can be searched again, not {old.calibration['policy']}"
         )
-    trunk = Trunk(Graph.joined([run.graphs[p.name] for p in old.plan.parts if p.name.startswith("segment")]))
     costs = policy.costs or msgspec.json.decode(run.files[PROFILE], type=CostProfile)
-    design = policy.search(Pool.from_files(run.files), trunk, old.classes, costs)
+    design = policy.search(Pool.from_files(run.files), run.trunk, old.classes, costs)
     manifest, graphs = _describe(
         design, run.graphs["whole"], old.classes, old.preprocessing, old.calibration["training_images"]
     )

@@ -40,7 +40,6 @@ _MAX_BANK_WEIGHTS = 4_000_000
 _MAX_BANK_UNITS = 20_000
 _RELEVANCE_MACS = 1.5e11
 _SPECIALISTS = 2
-_SAMPLE = 512
 
 _FRONT_COST = 0.16
 _MAX_FRONT_MACS = 22e6
@@ -185,15 +184,15 @@ def _fronts(job: Job, teacher: Tensor, mirror: bool, budget: Budget) -> Iterator
 
 def _front_nets(job: Job) -> Iterator[tuple[SmallNet, str, float]]:
     """Each with its claim on the time. The trunk's own layers suit large images, and few."""
-    preprocessing, classes, sample = job.preprocessing, len(job.classes), job.training[:_SAMPLE].pixels()
+    preprocessing, classes = job.preprocessing, len(job.classes)
     side = min(preprocessing.shape[:2])
     macs = min(_FRONT_COST * job.trunk.macs, _MAX_FRONT_MACS)
     large = side >= _LARGE_SIDE
     for size, weight in [(macs, 0.15)] if large else [(macs / 5, 0.13), (macs, 1.0)]:
-        net = shallow_net(preprocessing, _FRONT_SIDE if large else min(side, 48), size, classes, sample)
+        net = shallow_net(preprocessing, _FRONT_SIDE if large else min(side, 48), size, classes)
         yield net, f"a shallow net of {parameter_count(net):,} parameters, distilled from the trunk", weight
     if large or len(job.training) < _FEW_IMAGES:
         for sevenths, weight in [(2, 0.5), (3, 1.0)] if large else [(3.5, 0.5)]:
             small = round(side * sevenths / 7)
-            if copy := low_resolution_net(job.trunk, preprocessing, small, classes, sample):
+            if copy := low_resolution_net(job.trunk, small, classes):
                 yield copy, f"the trunk's layers at {small} px, fine-tuned", weight

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rac_calibration.bounds import RISK, allowed_count, assurance, classes_that_lose, drop_p, rate_p
+from rac_calibration.bounds import RISK, Floats, allowed_count, assurance, classes_that_lose, drop_p, rate_p
 from rac_calibration.cascade import Cascade, Setting, Trial
 from rac_calibration.forecast import OVERRULES, Claim, Forecast
 from rac_calibration.policy import tuning_images
@@ -131,7 +131,7 @@ class Certification:
             ::-1
         ]
         errors = np.cumsum(1 - confidences) / np.arange(1, len(confidences) + 1)
-        return float(confidences[max(0, np.count_nonzero(errors <= self._asked.max_error / 100) - 1)])
+        return float(confidences[max(0, int((errors <= self._asked.max_error / 100).sum()) - 1)])
 
     def _abstaining(self, setting: Setting, risk: float) -> Point:
         result = self._trial.result(setting)
@@ -172,7 +172,7 @@ class Certification:
         return Point(setting._replace(abstain=passed[-1] if passed else float(tuning[start])), bool(passed))
 
 
-def _images_needed(odds: NDArray[np.float64], have: int, labelled: bool) -> str:
+def _images_needed(odds: Floats, have: int, labelled: bool) -> str:
     """`odds` is the assurance at each of the sample sizes."""
     enough = _SAMPLE_SIZES[(odds >= _LIKELY) & (have * 1.25 < _SAMPLE_SIZES)]
     kind = "validation images" if labelled else "more unlabelled frames"

@@ -1,6 +1,7 @@
 """A network as a flat list of ATen operations: plain data that can be cut, stored and run."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import msgspec
@@ -115,6 +116,10 @@ class Graph(nn.Module):
     @property
     def constants(self) -> dict[str, Tensor]:
         return dict(self.named_buffers(remove_duplicate=False))
+
+    @cached_property
+    def macs(self) -> int:
+        return sum(self.node_macs())
 
     @property
     def weights(self) -> int:

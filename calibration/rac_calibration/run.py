@@ -14,6 +14,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from rac_calibration.graph import Graph
+from rac_calibration.trunk import Trunk
 from rac_runtime import Result
 from rac_runtime.bundle import MANIFEST, DescribedFolder, Manifest, pack_arrays, part_file
 from rac_runtime.images import Pixels
@@ -36,7 +37,7 @@ def plan_of(
 
     def part(name: str, graph: Graph) -> Part:
         inputs, outputs = tuple(graph.structure.inputs), tuple(graph.structure.outputs)
-        return Part(name, inputs, outputs, sum(graph.node_macs()), graph.weights, *switches.get(name, ()))
+        return Part(name, inputs, outputs, graph.macs, graph.weights, *switches.get(name, ()))
 
     return Plan(
         tensors={
@@ -84,6 +85,12 @@ class Run:
     def comparison(self) -> Comparison:
         """The quality measured on the validation images."""
         return msgspec.convert(self.manifest.calibration["validation"], Comparison)
+
+    @property
+    def trunk(self) -> Trunk:
+        """Put together again from the plan's segments."""
+        segments = (part.name for part in self.manifest.plan.parts if part.name.startswith("segment"))
+        return Trunk(Graph.joined([self.graphs[name] for name in segments]))
 
     def values(self, plan: Plan, images: Pixels) -> dict[str, Tensor]:
         """Every tensor of the plan for every image, computed by PyTorch with no early exit."""

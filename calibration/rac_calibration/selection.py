@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cache
-from itertools import accumulate
 
 import numpy as np
 import torch
@@ -35,10 +34,9 @@ class Selection:
     ) -> None:
         self._pool, self._trunk, self._profile, self._limit = pool, trunk, profile, limit
         self._candidates = {candidate.name: candidate for candidate in pool.candidates}
-        self._work = {name: Work(2, sum(g.node_macs()), g.weights) for name, g in pool.graphs.items()}
         self._care = class_care(pool.class_sizes, protected)
         self._last_care = self._care.index_fill(0, torch.tensor(protected, dtype=torch.long), _NEVER)
-        self._fusion, self._costs = cache(self._fit), cache(self._stage_costs)
+        self._fusion = cache(self._fit)
 
         witnesses = (*(c.name for c in pool.candidates if c.kind == "front"), TRUNK)
         logits = torch.stack([pool.logits[name][pool.tuning] for name in witnesses], 1)
@@ -82,7 +80,7 @@ class Selection:
         return float(cost) / _WORTH_A_PART ** len(chain)
 
     def _cascade(self, chain: Chain) -> Cascade:
-        names = tuple(sorted(chain, key=lambda n: (self._candidates[n].layer, self._work[n].macs)))
+        names = tuple(sorted(chain, key=lambda n: (self._candidates[n].layer, self._pool.graphs[n].macs)))
         # Delta then means the same whatever the plan: the doubt that the most lenient gate accepts.
         lenient = min(chain.values(), default=1.0)
         gates = [
@@ -90,22 +88,23 @@ class Selection:
             for i, name in enumerate(names)
         ]
         last = LastGate(self._fusion((*names, TRUNK)), self._last_care)
-        return Cascade(tuple(self._candidates[name] for name in names), gates, last, self._costs(names))
+        members = tuple(self._candidates[name] for name in names)
+        return Cascade(members, gates, last, stage_costs(members, self._pool, self._trunk, self._profile))
 
     def _fit(self, names: tuple[str, ...]) -> Fusion:
         rows = self._pool.tuning
         return Fusion.fitted([self._pool.logits[name][rows] for name in names], self._pool.labels[rows])
 
-    def _stage_costs(self, names: tuple[str, ...]) -> list[float]:
-        seconds, trunk = self._profile.seconds, self._trunk
-        whole = Work(1, trunk.macs, trunk.graph.weights)
-        stages, reached = [], 0.0
-        for name in names:
-            stages.append(seconds(self._work[name]))
-            if number := self._candidates[name].layer:
-                layer = trunk.layers[number]
-                depth = seconds(Work(0, layer.cost * trunk.macs, trunk.tapped([layer], False).weights))
-                stages[-1] += depth - reached + self._profile.per_part
-                reached = depth
-        stages.append(seconds(whole._replace(parts=2)) - reached)
-        return [total / seconds(whole) for total in accumulate(stages)]
+
+def stage_costs(members: Sequence[Candidate], pool: Pool, trunk: Trunk, profile: CostProfile) -> list[float]:
+    """The time spent by the end of each stage, as a share of the whole model's."""
+    added, depth, totals = np.zeros(3), np.zeros(3), []
+    for member in members:
+        graph = pool.graphs[member.name]
+        added += Work(3 if member.layer else 2, graph.macs, graph.weights)  # with its gate, and any segment
+        if member.layer:
+            layer = trunk.layers[member.layer]
+            depth[:] = Work(0, layer.cost * trunk.macs, layer.weights)
+        totals.append(added + depth)
+    totals.append(added + Work(2, trunk.macs, trunk.weights))
+    return [profile.seconds(Work(*t)) / profile.seconds(Work(1, trunk.macs, trunk.weights)) for t in totals]

@@ -7,6 +7,7 @@ from itertools import pairwise
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
 
 from rac_calibration.graph import Graph
 from rac_calibration.trunk import Trunk
@@ -16,8 +17,6 @@ from rac_training.normalise import Normalise
 MIN_SIDE = 8
 _LANES = 8  # CPU engines work on this many maps at once
 _LAST_SIDE = 4
-# Scores start small and move slowly, which suits the convolutions' high learning rate.
-_HEAD_SCALE = 0.25
 
 
 class Shrink(nn.Module):
@@ -49,6 +48,12 @@ class SmallNet(nn.Module):
         logits: Tensor = self.body(self.shrink(images))
         return logits
 
+    def macs(self, image: Tensor) -> float:
+        """`image` is a batch of one."""
+        with FlopCounterMode(display=False) as counter, torch.no_grad():
+            self.eval()(image)
+        return counter.get_total_flops() / 2
+
 
 class Mirrored(nn.Module):
     """A second opinion that needs no training: the same net on the mirrored image."""
@@ -62,57 +67,40 @@ class Mirrored(nn.Module):
         return logits
 
 
-class _Head(nn.Linear):
-    def forward(self, features: Tensor) -> Tensor:
-        return F.linear(features.flatten(1), self.weight * _HEAD_SCALE, self.bias * _HEAD_SCALE)
-
-
 def _layer(before: int, after: int, pool: bool = False) -> list[nn.Module]:
     convolution = nn.Conv2d(before, after, 3, padding=1, bias=False)
-    nn.init.dirac_(convolution.weight[:before])  # maps pass straight through at first
+    if before >= _LANES:
+        nn.init.dirac_(convolution.weight[:before])  # maps pass straight through at first
     norm = nn.BatchNorm2d(after, momentum=0.2)
     norm.weight.requires_grad_(False)
     return [convolution, *([nn.MaxPool2d(2)] if pool else []), norm, nn.ReLU(inplace=True)]
 
 
-def _stem(preprocessing: Preprocessing, maps: int, sample: Tensor) -> list[nn.Module]:
-    """Halves the size, with fixed filters that whiten the sample's patches."""
-    normalise = Normalise(preprocessing)
-    convolution = nn.Conv2d(len(preprocessing.mean), maps, 4, 2, 1)
-    patches = F.unfold(normalise(sample), 4, stride=4).transpose(1, 2).flatten(0, 1)
-    variances, directions = torch.linalg.eigh(patches.T @ patches / len(patches))
-    filters = (directions / (variances + 5e-4).sqrt()).T.flip(0)[: maps // 2]
-    convolution.weight.requires_grad_(False).flatten(1)[: 2 * len(filters)] = torch.cat([filters, -filters])
-    nn.init.zeros_(convolution.bias)  # type: ignore[arg-type]
-    return [normalise, convolution, nn.ReLU(inplace=True)]
+def _stem(preprocessing: Preprocessing, maps: int) -> list[nn.Module]:
+    return [Normalise(preprocessing), *_layer(len(preprocessing.mean), maps, pool=True)]
 
 
-def shallow_net(
-    preprocessing: Preprocessing, side: int, macs: float, classes: int, sample: Tensor
-) -> SmallNet:
+def shallow_net(preprocessing: Preprocessing, side: int, macs: float, classes: int) -> SmallNet:
     """A plain net of about `macs`, whose maps double each time that their size halves."""
     shrink = Shrink(preprocessing.shape, side)
     blocks = max(1, round(math.log2(min(shrink.size) / 2 / _LAST_SIDE)))
-    # Each block costs three times the first layer, which has 9 * width^2 MACs at a quarter of the pixels.
-    width = math.sqrt(macs / (9 * math.prod(shrink.size) / 4 * (1 + 3 * blocks)))
+    # The layer after the stem has 9 * width^2 MACs at a quarter of the pixels; a block has three times that.
+    width = math.sqrt(macs / (9 * math.prod(shrink.size) / 4 * (1.3 + 3 * blocks)))
     widths = [max(1, round(width * 2**block / _LANES)) * _LANES for block in range(blocks + 1)]
-    stem = max(widths[0], 2 * _LANES)
-    layers = [*_stem(preprocessing, stem, shrink(sample)), *_layer(stem, widths[0])]
+    layers = [*_stem(preprocessing, widths[0]), *_layer(widths[0], widths[0])]
     for before, after in pairwise(widths):
         layers += [*_layer(before, after, pool=True), *_layer(after, after)]
-    last = [size // 2 // 2**blocks for size in shrink.size]
-    return SmallNet(
-        shrink, nn.Sequential(*layers, nn.MaxPool2d((last[0], last[1])), _Head(widths[-1], classes))
-    )
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(widths[-1], classes)
+    return SmallNet(shrink, nn.Sequential(*layers, *head))
 
 
-def two_convolution_net(preprocessing: Preprocessing, outputs: int, sample: Tensor) -> SmallNet:
+def two_convolution_net(preprocessing: Preprocessing, outputs: int) -> SmallNet:
     """The shape of a filter or a specialist."""
     shrink = Shrink(preprocessing.shape, 32)
     pool = max(1, min(shrink.size) // 4 // _LAST_SIDE)
     cells = math.prod(size // 4 // pool for size in shrink.size)
-    layers = [*_stem(preprocessing, 32, shrink(sample)), *_layer(32, 64, pool=True), nn.AvgPool2d(pool)]
-    return SmallNet(shrink, nn.Sequential(*layers, _Head(64 * cells, outputs)))
+    head = nn.AvgPool2d(pool), nn.Flatten(), nn.Linear(48 * cells, outputs)
+    return SmallNet(shrink, nn.Sequential(*_stem(preprocessing, 24), *_layer(24, 48, pool=True), *head))
 
 
 class ShrunkTrunk(nn.Module):
@@ -138,14 +126,13 @@ class ShrunkTrunk(nn.Module):
         return logits
 
 
-def low_resolution_net(
-    trunk: Trunk, preprocessing: Preprocessing, side: int, classes: int, sample: Tensor
-) -> SmallNet | None:
+def low_resolution_net(trunk: Trunk, side: int, classes: int) -> SmallNet | None:
     """The deepest part of the trunk that runs on smaller images, if any does."""
-    shrink = Shrink(preprocessing.shape, side)
+    shrink = Shrink(trunk.images.shape, side)
+    sample = shrink(*trunk.graph.example_inputs(1))
     for layer in reversed(trunk.layers.values()):
         try:
-            return SmallNet(shrink, ShrunkTrunk(trunk.tapped([layer], False), shrink(sample[:2]), classes))
+            return SmallNet(shrink, ShrunkTrunk(trunk.tapped([layer], False), sample, classes))
         except RuntimeError:  # a map has shrunk to nothing, or an operation has its size built in
             continue
     return None

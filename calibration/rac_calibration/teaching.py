@@ -8,7 +8,6 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.flop_counter import FlopCounterMode
 
 from rac_calibration.policy import Job, outputs_of, trunk_batches
 from rac_calibration.small_nets import ShrunkTrunk, SmallNet
@@ -29,7 +28,7 @@ _MAX_BATCH = 256
 _TUNING_BATCH = 64
 _MIN_BATCHES = 32
 _SMOOTHING = 0.1
-_TEACHER_SHARE = 0.5
+_TEACHER_SHARE = 0.8
 _TEACHER_TEMPERATURE = 2.0
 _MIRROR_IMAGES = 256
 
@@ -95,9 +94,7 @@ def teach(
     steps = max(
         math.ceil(count / (_TUNING_BATCH if tuning else _MAX_BATCH)), min(_MIN_BATCHES, count // 8), 1
     )
-    with FlopCounterMode(display=False) as counter, torch.no_grad():
-        net.eval()(images.pixels([0]))
-    epoch_seconds = count * (counter.get_total_flops() / 2 + _MACS_TO_LOAD) / _MACS_PER_SECOND
+    epoch_seconds = count * (net.macs(images.pixels([0])) + _MACS_TO_LOAD) / _MACS_PER_SECOND
     epochs = min(
         _MAX_TUNING_EPOCHS if tuning else _MAX_EPOCHS, int(allowance.planned_seconds / epoch_seconds)
     )
@@ -126,7 +123,7 @@ def teach(
 def _optimiser(net: SmallNet, batch: float) -> torch.optim.Optimizer:
     if not isinstance(net.body, ShrunkTrunk):
         net.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-        return OrthogonalMomentum(net, 0.08 * math.sqrt(batch / _MAX_BATCH), 0.01)
+        return OrthogonalMomentum(net, 0.07 * math.sqrt(batch / _MAX_BATCH), 0.01)
     # With BatchNorm merged into them, the trunk's kernels differ widely in scale.
     groups = [
         {"params": [tensor.requires_grad_()], "lr": 2e-3 * float(tensor.detach().square().mean().sqrt())}

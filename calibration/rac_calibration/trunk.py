@@ -36,6 +36,8 @@ class Layer:
     """How many tensors cross a cut here."""
     cost: float
     """The share of the trunk's MACs spent so far."""
+    weights: int = 0
+    """How many constants have been read so far."""
 
 
 class Trunk:
@@ -43,7 +45,9 @@ class Trunk:
         self.graph = graph
         self.images, self.logits = graph.structure.specs[IMAGES], graph.structure.outputs[0]
         macs = list(accumulate(graph.node_macs()))
-        self.macs = macs[-1]
+        sizes = {name: constant.numel() for name, constant in graph.constants.items()}
+        weights = list(accumulate(sum(sizes.get(name, 0) for name in node.refs) for node in graph.nodes))
+        self.macs, self.weights = macs[-1], weights[-1]
         self._readers: dict[str, list[int]] = defaultdict(list)
         for position, node in enumerate(graph.nodes):
             for name in node.refs:
@@ -55,7 +59,7 @@ class Trunk:
             name, live = graph.nodes[end].name, self._live(end + 1)
             if name in live and all(tensor in specs for tensor in live):
                 self.layers[number] = Layer(
-                    number, name, specs[name].shape, end + 1, len(live), macs[end] / self.macs
+                    number, name, specs[name].shape, end + 1, len(live), macs[end] / self.macs, weights[end]
                 )
 
     def segments(self, layers: Sequence[Layer]) -> list[Graph]:

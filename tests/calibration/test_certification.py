@@ -1,28 +1,20 @@
 """The search and its guarantees, on simulated logits whose true rates are known."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
+from rac_calibration.auto import AutoPolicy
 from rac_calibration.cascade import Setting, Trial
-from rac_calibration.certification import Certification
-from rac_calibration.pool import KINDS, TRUNK, Candidate, Pool
-from rac_calibration.selection import Selection
+from rac_calibration.pool import TRUNK, Candidate, Pool
 from rac_calibration.targets import Guarantees
 from rac_runtime.costs import CostProfile
 from tests.support import SmallNet, trunk_of
 
 MACS_ONLY = CostProfile("test", 0, 1, 0)
-
-
-class Sized:
-    def __init__(self, macs):
-        self.macs, self.weights = macs, 0
-
-    def node_macs(self):
-        return [self.macs]
 
 
 @pytest.fixture(scope="module")
@@ -42,15 +34,14 @@ def simulated(trunk, images, seed=0, frames=0, blind_to=None):
         front[:, blind_to] = -8
     logits = {"front": front, "noise": torch.randn_like(front), TRUNK: whole}
     candidates = [Candidate(name, "front", name, 0) for name in ("front", "noise")]
-    graphs = {"front": Sized(trunk.macs / 10), "noise": Sized(trunk.macs / 20)}
+    graphs = {
+        name: SimpleNamespace(macs=trunk.macs / n, weights=0) for name, n in (("front", 10), ("noise", 20))
+    }
     return Pool(candidates, graphs, logits, labels[:images], (1000 * shares).long())
 
 
-def search(trunk, pool, protected=(), costs=MACS_ONLY, **asked):
-    asked = Guarantees(**asked)
-    selection = Selection(pool, trunk, costs, asked.max_accuracy_drop / 100, protected)
-    cascade = selection.best(KINDS)
-    certification = Certification(pool, cascade, selection.forecast(cascade), asked, protected)
+def search(trunk, pool, costs=MACS_ONLY, **asked):
+    cascade, certification = AutoPolicy(Guarantees(**asked)).choose(pool, trunk, list("0123456789"), costs)
     return cascade, certification.points(), certification
 
 
@@ -137,7 +128,7 @@ def test_a_rare_class_that_the_front_never_names_keeps_its_recall(trunk):
 
 def test_a_protected_class_loses_no_recall_where_others_do(trunk):
     pool, population = simulated(trunk, 5000), simulated(trunk, 60_000, seed=999)
-    cascade, points, _ = search(trunk, pool, protected=[3], max_accuracy_drop=3)
+    cascade, points, _ = search(trunk, pool, protect=["3"], max_accuracy_drop=3)
     _, right, trunk_right = truth(cascade, points["balanced"].setting, population)
     change = np.bincount(population.labels, right * 1.0 - trunk_right) / np.bincount(population.labels)
     assert np.delete(change, 3).max() < -0.005 < change[3]

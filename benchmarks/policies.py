@@ -1,0 +1,197 @@
+"""Regenerates benchmarks/results/policies.json: each policy on VGG16/CIFAR-10, and auto under stress.
+
+Usage: python benchmarks/policies.py --data FOLDER --models FOLDER --work FOLDER [--foreign FOLDER]...
+"""
+
+import runpy
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import click
+import numpy as np
+import torch
+from torch import Tensor
+
+from rac_calibration.auto import AutoPolicy
+from rac_calibration.cascade import Trial
+from rac_calibration.features import Features
+from rac_calibration.job import prepare_job
+from rac_calibration.policy import trunk_batches
+from rac_calibration.pool import KINDS, TRUNK, Pool
+from rac_calibration.run import Run
+from rac_calibration.selection import stage_costs
+from rac_calibration.small_nets import shallow_net
+from rac_calibration.teaching import DEFAULT_MINUTES, Budget, distilled_targets, teach
+from rac_runtime import Classifier
+from rac_runtime.commands import PATH, command
+from rac_runtime.costs import CostProfile
+from rac_runtime.folders import image_files, labelled_files
+from rac_runtime.plan import IMAGES
+from rac_runtime.quality import measure
+from rac_runtime.storage import to_json, write_file
+from rac_training.weights import load_weights
+from workloads import RESULTS, Folders, bench, folder_options, load_images, make, once
+
+_POLICIES = {
+    "rac": ["--policy", "rac"],
+    "compound-published": ["--policy", "compound", "--unguarded"],
+    "compound-guarded": ["--policy", "compound"],
+}
+_SPLITS = 200
+_FNR = 0.06
+_FRONTS_SHARE = 0.71  # of auto's time budget
+_MACS = CostProfile("arithmetic", 0, 1, 0)
+
+
+class CachedSearch:
+    """The auto run's candidates on the validation and test images, so that a search needs no network."""
+
+    def __init__(self, run: Run, images: Tensor, labels: Tensor) -> None:
+        self._run, self._trunk, self.pool = run, run.trunk, Pool.from_files(run.files)
+        self._costs = CostProfile(**run.manifest.calibration["cost_profile"])
+        layers = list({self._trunk.layers[c.layer] for c in self.pool.candidates if c.layer})
+        tapped, logits = self._trunk.tapped(layers, logits=True), {name: [] for name in self.pool.logits}
+        for batch in images.split(32):
+            values = dict(zip(tapped.structure.outputs, tapped(batch), strict=True)) | {IMAGES: batch}
+            logits[TRUNK] += values[self._trunk.logits].tolist()
+            for name, graph in self.pool.graphs.items():
+                logits[name] += graph(values[graph.structure.inputs[0]])[0].tolist()
+        self.test = replace(self.pool, logits={n: torch.tensor(v) for n, v in logits.items()}, labels=labels)
+
+    def outcome(self, calibrating: Pool, parts: tuple[str, ...], *reporting: Pool) -> tuple[Any, ...]:
+        """The parts chosen, the no-decision budget, and the default point's quality on each reporting set."""
+        policy = AutoPolicy(parts=parts)
+        cascade, certification = policy.choose(
+            calibrating, self._trunk, self._run.manifest.classes, self._costs
+        )
+        setting, ops = (
+            certification.points()["balanced"].setting,
+            stage_costs(cascade.members, self.pool, self._trunk, _MACS),
+        )
+        trials = ((Trial(cascade, pool.logits, slice(None)), pool.labels.numpy()) for pool in reporting)
+        qualities = (measure(t.result(setting), labels, t.trunk_labels, ops) for t, labels in trials)
+        return [member.name for member in cascade.members], 100 * certification.budget, *qualities
+
+    def ablations(self) -> dict[str, Any]:
+        tries = {"+".join(kinds): (self.pool, kinds) for kinds in (*zip(KINDS), ("front", "bank"), KINDS)}
+        tries["1000 validation images"] = rows_of(self.pool, torch.arange(1000)), KINDS
+        outcomes = {name: self.outcome(pool, kinds, self.test) for name, (pool, kinds) in tries.items()}
+        return {name: {"parts": parts, "quality": quality} for name, (parts, _, quality) in outcomes.items()}
+
+    def splits(self, images: int) -> dict[str, float]:
+        """Draws with replacement from all held-out images, which are then exactly the population.
+
+        The images never drawn make a test set too, but add a sampling error of their own.
+        """
+        pools = self.pool, self.test
+        logits = {name: torch.cat([pool.logits[name] for pool in pools]) for name in self.pool.logits}
+        everything = replace(self.pool, logits=logits, labels=torch.cat([pool.labels for pool in pools]))
+        trunk_right = 100.0 * (logits[TRUNK].argmax(1) == everything.labels).double()
+        rows = []
+        for seed in range(_SPLITS):
+            drawn = np.random.default_rng(seed).integers(len(trunk_right), size=images)
+            rest = np.setdiff1d(np.arange(len(trunk_right)), drawn)
+            _, budget, ours, unseen = self.outcome(
+                rows_of(everything, drawn), ("front",), everything, rows_of(everything, rest)
+            )
+            drops = (
+                float(trunk_right.mean()) - ours.accuracy,
+                float(trunk_right[rest].mean()) - unseen.accuracy,
+            )
+            rows.append([*drops, ours.no_decision - budget, ours.ops])
+        drop, unseen_drop, excess, ops = np.array(rows).T
+        return {
+            "splits": _SPLITS,
+            "drop_over_limit": int((drop > 0.5).sum()),
+            "drop_over_limit_on_images_not_drawn": int((unseen_drop > 0.5).sum()),
+            "no_decision_over_budget": int((excess > 0).sum()),
+            "median_ops": float(np.median(ops)),
+            "ops_at_most_0.6": int((ops <= 0.6).sum()),
+        }
+
+
+def rows_of(pool: Pool, rows: Any) -> Pool:
+    return replace(pool, logits={name: v[rows] for name, v in pool.logits.items()}, labels=pool.labels[rows])
+
+
+def foreign_rates(bundle: Path, images: Any, labels: Any, folders: tuple[Path, ...]) -> dict[str, Any]:
+    """The percentage of each folder that gets no decision, where 6% of the trunk's right answers do."""
+    rates: dict[str, dict[str, float]] = {}
+    for name, options in {
+        "max-softmax": {"whole": True},
+        "balanced": {},
+        "careful": {"point": "careful"},
+    }.items():
+        with Classifier(bundle, **options) as classifier:
+            known = classifier.classify(images)
+            if "whole" in options:
+                trunk_right = known.label == labels
+            threshold = np.quantile(known.confidence[trunk_right], _FNR)
+            rates[name] = {
+                "/".join(folder.parts[-2:]): 100
+                * float((classifier.classify(image_files(folder)).confidence < threshold).mean())
+                for folder in folders
+            }
+    return rates
+
+
+def small_net(folders: Folders, run: Run, ops: float, images: Tensor, labels: Tensor) -> dict[str, float]:
+    """One net of auto's mean cost, distilled as its fronts are, in the time that all of them get."""
+    manifest, model = run.manifest, runpy.run_path(str(folders.models / "architectures.py"))["vgg16"]()
+    load_weights(model, folders.models / "vgg16_cifar10.safetensors")
+    sets = (labelled_files(folders.data / "cifar10" / split, manifest.classes) for split in ("train", "val"))
+    torch.manual_seed(0)
+    with tempfile.TemporaryDirectory(dir=folders.work) as scratch:
+        job = prepare_job(model, *sets, (), manifest.classes, manifest.preprocessing, Path(scratch))
+        batches = trunk_batches(job.training, "the trunk's logits")
+        teacher = Features(job.trunk, [], batches, job.scratch / "teacher", logits=True).logits
+        net = shallow_net(manifest.preprocessing, 32, ops * job.trunk.macs, len(manifest.classes))
+        targets, allowance = (
+            distilled_targets(job.training.labels, teacher),
+            Budget(DEFAULT_MINUTES).take(_FRONTS_SHARE),
+        )
+        teach(net, job.training, targets, mirror=True, allowance=allowance, title="small net")
+    guesses = torch.cat([net(batch).argmax(1) for batch in images.split(256)])
+    return {
+        "accuracy": 100 * float((guesses == labels).double().mean()),
+        "ops": net.macs(images[:1]) / job.trunk.macs,
+    }
+
+
+@command
+@folder_options
+@click.option(
+    "--foreign", type=PATH, multiple=True, help="A folder of images of other things than the classes."
+)
+def main(foreign: tuple[Path, ...], **places: Path) -> None:
+    """Run reference.py for vgg16-cifar10 first."""
+    folders = Folders(**places)
+    options, test, work = folders.workload("vgg16-cifar10")
+    run = Run.load(work / "run")
+    pixels, labels = load_images(test, run.manifest)
+    tensors = torch.from_numpy(pixels), torch.from_numpy(labels)
+
+    def searches() -> dict[str, Any]:
+        search = CachedSearch(run, *tensors)
+        return {"ablations": search.ablations(), "splits": {n: search.splits(n) for n in (300, 1000, 5000)}}
+
+    figures = once(work / "searches.json", searches)
+    figures["foreign"] = once(
+        work / "foreign.json", lambda: foreign_rates(work / "bundle", pixels, labels, foreign)
+    )
+    for name, flags in _POLICIES.items():
+        make("rac-calibrate", work / name, *options, *flags)
+        make("rac-export", work / f"{name}-bundle", work / name)
+        figures[name] = bench(work / f"{name}-bundle", test, "--threads", 1)
+        figures[name]["calibration"] = {
+            k: v for k, v in Run.load(work / name).manifest.calibration.items() if k != "validation"
+        }
+    ops = figures["ablations"]["+".join(KINDS)]["quality"]["ops"]
+    figures["small net"] = once(work / "small-net.json", lambda: small_net(folders, run, ops, *tensors))
+    write_file(RESULTS / "policies.json", to_json(figures))
+
+
+if __name__ == "__main__":
+    main()
