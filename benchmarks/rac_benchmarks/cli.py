@@ -6,7 +6,8 @@ from typing import Any
 import click
 
 from rac_benchmarks.bench import benchmark, report_text
-from rac_runtime.bundle import MAX_BATCH
+from rac_runtime import RacError
+from rac_runtime.bundle import MAX_BATCH, Bundle
 from rac_runtime.commands import PATH, command, runtime_options
 from rac_runtime.storage import to_json, write_file
 
@@ -23,6 +24,10 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 @runtime_options
 def main(bundle: Path, data: Path, json_path: Path | None, cost_profile: Path | None, **options: Any) -> None:
     """Measure the speed and quality of BUNDLE beside its whole model."""
+    if cost_profile and len(Bundle(bundle).manifest.plan.stages) < 2:
+        raise RacError(
+            "a cost profile needs a bundle with early exits: one stage cannot tell the costs apart"
+        )
     report = benchmark(bundle, data, **options)
     click.echo(report_text(report))
     if json_path:

@@ -43,14 +43,16 @@ class AutoPolicy:
             raise RacError(f"there is no kind of part {min(unknown)!r}: choose from {', '.join(KINDS)}")
 
     def design(self, job: Job) -> Design:
-        self.guarantees.protected(job.classes)  # a wrong name must not wait for the training
+        self.guarantees.protected(
+            job.classes, job.validation.labels
+        )  # a wrong name must not wait for the training
         costs = self.costs or measure_costs()
         return self.search(train_pool(job, self.time_budget), job.trunk, job.classes, costs)
 
     def choose(
         self, pool: Pool, trunk: Trunk, classes: Sequence[str], costs: CostProfile
     ) -> tuple[Cascade, Certification]:
-        asked, protected = self.guarantees, self.guarantees.protected(classes)
+        asked, protected = self.guarantees, self.guarantees.protected(classes, pool.labels)
         selection = Selection(pool, trunk, costs, asked.max_accuracy_drop / 100, protected)
         cascade = selection.best(self.parts)
         return cascade, Certification(pool, cascade, selection.forecast(cascade), asked, protected)
@@ -58,13 +60,17 @@ class AutoPolicy:
     def search(self, pool: Pool, trunk: Trunk, classes: Sequence[str], costs: CostProfile) -> Design:
         """Reads cached outputs only."""
         cascade, certification = self.choose(pool, trunk, classes, costs)
-        asked, points = self.guarantees, certification.points()
+        points = certification.points()
         for stage, member in enumerate(cascade.members):
             log.info("Stage %d: %s, %s", stage, member.name, member.description)
         if not cascade.members:
             log.warning("No part pays for its cost on %s, so every image runs the whole trunk", costs.target)
         for shortfall in certification.shortfalls.values():
             log.warning("%s", shortfall)
+        if few := [classes[label] for label in certification.unchecked_classes()]:
+            log.warning(
+                "Too few validation images to check the recall of %d classes, such as %s", len(few), few[0]
+            )
 
         trial = Trial(cascade, pool.logits, slice(len(pool.labels)))
         results = {name: trial.result(point.setting) for name, point in points.items()}
@@ -76,9 +82,8 @@ class AutoPolicy:
             settings={
                 "policy": "auto",
                 "parts": {member.name: member.description for member in cascade.members},
-                "guarantees": asdict(asked)
-                | {"abstain": None if asked.max_error else 100 * certification.budget}
-                | {"protect": [classes[label] for label in asked.protected(classes)]},
+                "guarantees": asdict(self.guarantees),
+                "no_decision_budget": 100 * certification.budget,
                 "certifying_images": pool.certifying_images,
                 "unlabelled_frames": pool.frames,
                 "shortfalls": list(certification.shortfalls.values()),

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import chain
 
 import torch
+from scipy import stats
 from torch import Tensor, nn
 
 from rac_calibration.anchors import confusion_matrix, find_anchors, learn_classes
@@ -15,7 +16,7 @@ from rac_calibration.features import Features, Tap
 from rac_calibration.graph import Graph
 from rac_calibration.policy import Job, outputs_of, trunk_batches, tuning_images
 from rac_calibration.pool import TRUNK, Candidate, Pool
-from rac_calibration.relevance import class_relevance
+from rac_calibration.relevance import MIN_PER_CLASS, class_relevance
 from rac_calibration.small_nets import (
     MIN_SIDE,
     Mirrored,
@@ -24,7 +25,7 @@ from rac_calibration.small_nets import (
     parameter_count,
     shallow_net,
 )
-from rac_calibration.teaching import Budget, distilled_targets, may_mirror, teach
+from rac_calibration.teaching import Allowance, Budget, distilled_targets, may_mirror, teach
 from rac_calibration.trunk import Layer, Trunk
 from rac_runtime import RacError
 from rac_runtime.errors import log
@@ -38,7 +39,7 @@ _BANK_IMAGES = 16_000
 _POOLED_SIDE = 4
 _MAX_BANK_WEIGHTS = 4_000_000
 _MAX_BANK_UNITS = 20_000
-_RELEVANCE_MACS = 1.5e11
+_RELEVANCE_COST = 2.5  # per image, in training steps
 _SPECIALISTS = 2
 
 _FRONT_COST = 0.16
@@ -51,9 +52,12 @@ Trained = tuple[Candidate, Graph, Tensor]
 
 
 def train_pool(job: Job, minutes: float) -> Pool:
-    budget = Budget(minutes)
     trunk, taps = job.trunk, _taps(job.trunk, job.training.class_count)
     log.info("Running the trunk on the images")
+    unseen = Features(
+        trunk, taps, _unseen(job, "validation features"), job.scratch / "validation", logits=True
+    )
+    budget = Budget(minutes)
     seen = Features(
         trunk,
         taps,
@@ -63,9 +67,10 @@ def train_pool(job: Job, minutes: float) -> Pool:
         kept=_BANK_IMAGES,
         seconds=budget.take(_TEACHER_SHARE).most_seconds,
     )
-    unseen = Features(
-        trunk, taps, _unseen(job, "validation features"), job.scratch / "validation", logits=True
-    )
+    if broken := sum(int((~features.logits.isfinite().all(1)).sum()) for features in (seen, unseen)):
+        raise RacError(
+            f"the model's scores are not finite on {broken} images, such as blank ones: remove them"
+        )
     trained = list(_banks(job, seen, unseen, budget))
     if min(job.preprocessing.shape[:2]) >= MIN_SIDE:
         mirror = may_mirror(job)
@@ -75,13 +80,29 @@ def train_pool(job: Job, minutes: float) -> Pool:
         for candidate, net in nets:
             graph = capture(net, {IMAGES: trunk.images}, [f"{candidate.name}_logits"])
             trained.append((candidate, graph, outputs_of(graph, _unseen(job, candidate.name))))
+    rows = slice(None if frames_fit(unseen.logits, len(job.validation)) else len(job.validation))
     return Pool(
         [candidate for candidate, _, _ in trained],
         {candidate.name: graph for candidate, graph, _ in trained},
-        {TRUNK: unseen.logits} | {candidate.name: logits for candidate, _, logits in trained},
+        {TRUNK: unseen.logits[rows]} | {candidate.name: logits[rows] for candidate, _, logits in trained},
         job.validation.labels,
         torch.bincount(job.training.labels, minlength=job.training.class_count),
     )
+
+
+def frames_fit(logits: Tensor, labelled: int) -> bool:
+    """Frames that are easier than the validation images, as from an idle camera, would certify too much."""
+    top = logits.topk(2).values
+    margins = (top[:, 0] - top[:, 1]).numpy()
+    if (
+        len(margins) > labelled
+        and stats.ks_2samp(margins[:labelled], margins[labelled:], "greater").pvalue < 0.01
+    ):
+        log.warning(
+            "The unlabelled frames are not used: the model finds them easier than the validation images"
+        )
+        return False
+    return True
 
 
 def _unseen(job: Job, title: str) -> Iterator[Tensor]:
@@ -104,12 +125,13 @@ def _taps(trunk: Trunk, classes: int) -> list[Tap]:
 
 
 def _banks(job: Job, seen: Features, unseen: Features, budget: Budget) -> Iterator[Trained]:
-    end = time.monotonic() + budget.take(_BANKS_SHARE).most_seconds
+    allowance = budget.take(_BANKS_SHARE)
+    end = time.monotonic() + allowance.most_seconds
     layers = list(dict.fromkeys(tap.layer for tap in seen.files))
     if not layers:
         return
     log.info("Fitting banks at layers %s", ", ".join(str(layer.number) for layer in layers))
-    relevance = _relevance(job, layers)
+    relevance = _relevance(job, layers, allowance)
     for done, (tap, file) in enumerate(seen.files.items()):
         maps, number = tap.shape[0], tap.layer.number
         ks = [maps, maps // 4] if relevance and maps >= 4 else [maps]
@@ -129,9 +151,13 @@ def _banks(job: Job, seen: Features, unseen: Features, budget: Budget) -> Iterat
             )
 
 
-def _relevance(job: Job, layers: Sequence[Layer]) -> dict[int, Tensor]:
+def _relevance(job: Job, layers: Sequence[Layer], allowance: Allowance) -> dict[int, Tensor]:
+    images = allowance.planned_macs / 3 / (_RELEVANCE_COST * job.trunk.macs)
+    if images < MIN_PER_CLASS * len(job.classes):
+        log.info("Banks read all maps, since relevance does not fit the time budget")
+        return {}
     try:
-        return class_relevance(job.trunk, layers, job.training, _RELEVANCE_MACS / job.trunk.macs)
+        return class_relevance(job.trunk, layers, job.training, images)
     except RacError as error:
         log.info("Banks read all maps, since %s", error)
         return {}

@@ -79,6 +79,12 @@ class Certification:
             "careful": self._abstaining(careful, RISK / 3),
         }
 
+    def unchecked_classes(self) -> list[int]:
+        """Those with so few right answers that losing all of them could be chance."""
+        right = np.bincount(self._labels[self._trunk_right], minlength=len(self._pool.class_sizes))
+        few: list[int] = np.flatnonzero(~classes_that_lose(right, 0 * right)).tolist()
+        return few
+
     def _wary(self, claims: Sequence[Claim]) -> Claim | None:
         """The fastest claim whose early answers are all far safer than the trunk's are on average."""
         error = 1 - self._trial.dispute.trunk.confidence[: self._first].mean()
@@ -117,10 +123,13 @@ class Certification:
         remedy = _images_needed(paired.max(1), have, labelled=True)
         if self._limit:
             remedy += f", or {_images_needed(agreeing[:, 0], have + self._pool.frames, labelled=False)}"
+        advice = (
+            "" if passed else ". Until then the default runs every part, and is slower than the whole model"
+        )
         self.shortfalls["accuracy"] = (
             f"{len(self._labels)} validation images certify {'only cautious' if passed else 'no'} early "
             f"exits at an accuracy drop of {self._asked.max_accuracy_drop:g} points. "
-            f"More speed takes {remedy}"
+            f"More speed takes {remedy}{advice}"
         )
 
     def _lowest_delta(self) -> float:
@@ -137,7 +146,7 @@ class Certification:
         result = self._trial.result(setting)
         if self._asked.max_error is not None:
             return self._within_error(setting, self._asked.max_error / 100, risk)
-        confidences = np.sort(result.confidence[self._first :])
+        confidences = np.sort(result.confidence[self._first : len(self._labels)])
         count = allowed_count(len(confidences), self.budget, risk)
         if count < 0 < self.budget:
             needed = _with_tuning(math.log(risk) / math.log1p(-self.budget))

@@ -70,7 +70,11 @@ def _search_again(given: dict[str, Any]) -> "Run":
         raise RacError(
             f"--from reuses a run's model, images and training: drop --{idle[0].replace('_', '-')}"
         )
-    return retarget(Run.load(given["source"]), auto_policy(given))
+    run = Run.load(given["source"])
+    earlier = run.manifest.calibration.get("guarantees", {})
+    if given.keys() & {"abstain", "max_error"}:  # either replaces both
+        earlier = earlier | {"abstain": None, "max_error": None}
+    return retarget(run, auto_policy(earlier | given))
 
 
 def _calibrate(

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-import torch
 from torch import nn
 
 from rac_calibration.policy import Job, outputs_of, trunk_batches
@@ -92,21 +91,18 @@ def _without_copies(
     training: StoredImages, validation: StoredImages, frames: StoredImages
 ) -> tuple[StoredImages, StoredImages]:
     """A guarantee counts images, so each must be new to the model and count once."""
-    originals, kept, counted = Likeness(training), [], set[bytes]()
-    for name, images in (("validation", validation), ("unlabelled", frames)):
-        likeness = Likeness(images)
-        copies = likeness.copies_of(originals, labelled=images is validation)
-        if 2 * copies.sum() > len(images):
+    copies, repeats = Likeness.of(validation, frames).copies_and_repeats(Likeness.of(training))
+    kept, count = [], len(validation)
+    for name, images, rows in (
+        ("validation", validation, slice(count)),
+        ("unlabelled", frames, slice(count, None)),
+    ):
+        if 2 * (copied := int(copies[rows].sum())) > len(images):
             raise RacError(
-                f"{int(copies.sum())} of the {len(images)} {name} images are training images too: "
-                + WHY_HELD_OUT
+                f"{copied} of the {len(images)} {name} images are training images too: {WHY_HELD_OUT}"
             )
-        repeats = torch.zeros_like(copies)
-        for index, mark in enumerate(likeness.hashes):
-            repeats[index] = mark in counted
-            counted.add(mark)
-        for flags, cause in ((copies, "are training images too"), (repeats & ~copies, "repeat others")):
+        for flags, cause in ((copies[rows], "are training images too"), (repeats[rows], "repeat others")):
             if flags.any():
                 log.warning("Left out %d %s images that %s", flags.sum(), name, cause)
-        kept.append(images[~(copies | repeats)])
+        kept.append(images[~(copies | repeats)[rows]])
     return kept[0], kept[1]

@@ -75,5 +75,9 @@ def trunk_batches(images: StoredImages, title: str) -> Iterator[Tensor]:
 
 def outputs_of(graph: Graph, batches: Iterable[Tensor], *thresholds: Tensor) -> Tensor:
     """A graph's first output for every image."""
-    # As lists: small tensors kept between large freed ones would fragment the heap.
-    return torch.tensor([row for images in batches for row in graph(images, *thresholds)[0].tolist()])
+    # In one buffer: small tensors kept between large freed ones would fragment the heap.
+    rows = bytearray()
+    for images in batches:
+        rows += graph(images, *thresholds)[0].numpy().tobytes()
+    shape = graph.structure.specs[graph.structure.outputs[0]].shape
+    return torch.frombuffer(rows, dtype=torch.float32).view(-1, *shape)

@@ -21,9 +21,11 @@ _OPTIONS = {
         ),
         click.Option(["--max-error"], type=percent, help="Among answers, in place of --abstain."),
         click.Option(
-            ["--protect-class"], multiple=True, help="A class whose recall must not fall; repeatable."
+            ["--protect-class", "protect"],
+            multiple=True,
+            help="A class whose recall must not fall; repeatable.",
         ),
-        click.Option(["--unlabelled"], type=PATH, help="More images like --val's, with no labels."),
+        click.Option(["--unlabelled"], type=PATH, help="Independent images like --val's, with no labels."),
         click.Option(["--cost-profile"], type=PATH, help="From rac-bench.  [default: this machine, batch 1]"),
         click.Option(["--parts"], help="The kinds to choose from.  [default: front,specialist,bank]"),
         click.Option(["--from", "source"], type=PATH, help="Search this run again, with no training."),
@@ -104,8 +106,8 @@ def auto_policy(given: dict[str, Any]) -> "AutoPolicy":
         settings["parts"] = [
             word.removesuffix("s") for word in given["parts"].lower().replace(",", " ").split()
         ]
-    limits = _only(given, "max_accuracy_drop", "abstain", "max_error")
-    return AutoPolicy(Guarantees(**limits, protect=given.get("protect_class", ())), **settings)
+    asked = Guarantees(**_only(given, "max_accuracy_drop", "abstain", "max_error", "protect"))
+    return AutoPolicy(asked, **settings)
 
 
 def _only(given: dict[str, Any], *names: str) -> dict[str, Any]:

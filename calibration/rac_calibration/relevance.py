@@ -29,14 +29,14 @@ _SUMMING = frozenset({"add", "avg_pool2d", "adaptive_avg_pool2d", "mean", "sum"}
 _TINY = 1e-12
 # A class's mean relevance settles long before its images run out, and each costs several forward passes.
 _IMAGES = 2000
-_MIN_PER_CLASS = 10
+MIN_PER_CLASS = 10
 
 
 def class_relevance(
     trunk: Trunk, layers: Sequence[Layer], images: StoredImages, most: float = _IMAGES
 ) -> dict[int, Tensor]:
     """The relevance matrices, from a sample of about `most` images with as many of each class."""
-    share = max(_MIN_PER_CLASS, math.ceil(min(most, _IMAGES) / images.class_count))
+    share = max(MIN_PER_CLASS, math.ceil(min(most, _IMAGES) / images.class_count))
     by_class = [(images.labels == label).nonzero()[:share, 0] for label in range(images.class_count)]
     sample = images[torch.cat(by_class)]
     labels = iter(sample.labels)

@@ -19,8 +19,10 @@ from rac_runtime.costs import CostProfile, Work
 _STRICTNESS = (1.0, 2.0, 4.0, 0.5)
 _WORTH_A_PART = 0.97
 _WORTH_A_CHANGE = 0.99
-# With fewer, nothing may be certifiable, and the uncertified point still needs good parts.
-_MIN_PLANNED_IMAGES = 2000
+# Where images are too few for the limit, the uncertified point still needs good parts. So the plan is made
+# as if they allowed this many net losses.
+_PLANNED_LOSSES = 10
+_SMALLEST_LIMIT = 0.001
 _LABELS_WORTH_HALF = 2000
 _NEVER = 1e30
 
@@ -32,7 +34,12 @@ class Selection:
     def __init__(
         self, pool: Pool, trunk: Trunk, profile: CostProfile, limit: float, protected: Sequence[int]
     ) -> None:
-        self._pool, self._trunk, self._profile, self._limit = pool, trunk, profile, limit
+        self._pool, self._trunk, self._profile, self._limit = (
+            pool,
+            trunk,
+            profile,
+            max(limit, _SMALLEST_LIMIT),
+        )
         self._candidates = {candidate.name: candidate for candidate in pool.candidates}
         self._care = class_care(pool.class_sizes, protected)
         self._last_care = self._care.index_fill(0, torch.tensor(protected, dtype=torch.long), _NEVER)
@@ -52,7 +59,7 @@ class Selection:
         while True:
             prices = [(self._price(other), other) for other in self._neighbours(chain, offered)]
             price, other = min(prices, key=lambda pair: pair[0], default=(least, chain))
-            if price >= _WORTH_A_CHANGE * least:
+            if not price < _WORTH_A_CHANGE * least:
                 return self._cascade(chain)
             chain, least = other, price
 
@@ -71,7 +78,7 @@ class Selection:
         """The cost at which certification is expected to stop, raised a little for each part."""
         if not chain:
             return 1.0
-        labelled = max(_MIN_PLANNED_IMAGES, self._pool.certifying_images)
+        labelled = max(round(_PLANNED_LOSSES / self._limit), self._pool.certifying_images)
         claims = self.forecast(self._cascade(chain)).claims(self._limit, labelled, self._pool.frames)
         odds = np.minimum.accumulate([claim.assurance for claim in claims])
         if odds[0] < 0:

@@ -32,9 +32,14 @@ class Guarantees:
         if self.abstain is not None and self.max_error is not None:
             raise RacError("give a no-decision budget or a max error, not both: each decides the other")
 
-    def protected(self, classes: Sequence[str]) -> list[int]:
+    def protected(self, classes: Sequence[str], validation_labels: Tensor) -> list[int]:
         names = [self.protect] if isinstance(self.protect, str) else self.protect
-        return sorted({class_label(name, classes, f"the protected class {name!r}") for name in names})
+        labels = sorted({class_label(name, classes, f"the protected class {name!r}") for name in names})
+        if absent := [label for label in labels if label not in validation_labels]:
+            raise RacError(
+                f"the protected class {classes[absent[0]]} has no validation images to check it on"
+            )
+        return labels
 
 
 def class_care(class_sizes: Tensor, protected: Sequence[int]) -> Tensor:

@@ -12,6 +12,7 @@ from torch import Tensor
 from rac_calibration.policy import Job, outputs_of, trunk_batches
 from rac_calibration.small_nets import ShrunkTrunk, SmallNet
 from rac_runtime import RacError
+from rac_runtime.errors import log
 from rac_training.datasets import shuffled
 from rac_training.loop import fit
 from rac_training.orthogonal import OrthogonalMomentum
@@ -35,7 +36,7 @@ _MIRROR_IMAGES = 256
 
 @dataclass(frozen=True)
 class Allowance:
-    planned_seconds: float
+    planned_macs: float
     most_seconds: float
 
 
@@ -55,7 +56,7 @@ class Budget:
     def take(self, share: float) -> Allowance:
         most = max(0.0, self._end - time.monotonic()) * share / max(share, self.share_left)
         self.share_left -= share
-        return Allowance(self._seconds * share, most)
+        return Allowance(self._seconds * share * _MACS_PER_SECOND, most)
 
 
 def may_mirror(job: Job) -> bool:
@@ -72,10 +73,11 @@ def may_mirror(job: Job) -> bool:
 def distilled_targets(labels: Tensor, teacher: Tensor) -> Tensor:
     """The labels mixed with the trunk's beliefs about the first images. Rare classes weigh more."""
     classes = teacher.shape[1]
-    targets = F.one_hot(labels, classes) * (1 - _SMOOTHING) + _SMOOTHING / classes
+    targets = torch.full((len(labels), classes), _SMOOTHING / classes)
+    targets[torch.arange(len(labels)), labels] += 1 - _SMOOTHING
     targets[: len(teacher)].lerp_((teacher / _TEACHER_TEMPERATURE).softmax(1), _TEACHER_SHARE)
     weights = torch.bincount(labels)[labels].rsqrt()
-    return targets * (weights / weights.mean())[:, None]
+    return targets.mul_((weights / weights.mean())[:, None])
 
 
 def teach(
@@ -94,10 +96,8 @@ def teach(
     steps = max(
         math.ceil(count / (_TUNING_BATCH if tuning else _MAX_BATCH)), min(_MIN_BATCHES, count // 8), 1
     )
-    epoch_seconds = count * (net.macs(images.pixels([0])) + _MACS_TO_LOAD) / _MACS_PER_SECOND
-    epochs = min(
-        _MAX_TUNING_EPOCHS if tuning else _MAX_EPOCHS, int(allowance.planned_seconds / epoch_seconds)
-    )
+    affordable = int(allowance.planned_macs / count / (net.macs(images.pixels([0])) + _MACS_TO_LOAD))
+    epochs = min(_MAX_TUNING_EPOCHS if tuning else _MAX_EPOCHS, affordable)
 
     def batches(epoch: int) -> Iterator[tuple[Tensor, Tensor]]:
         order = draw(epoch)
@@ -105,7 +105,7 @@ def teach(
             chosen *= 2 if len(chosen) == 1 else 1  # BatchNorm needs two
             yield augment(net.shrink(images.pixels(chosen)), mirror), targets[chosen]
 
-    fit(
+    done = fit(
         net,
         _optimiser(net, count / steps),
         batches,
@@ -115,6 +115,8 @@ def teach(
         title=title,
         seconds=allowance.most_seconds,
     )
+    if done < 0.5:
+        log.warning("The time budget cut %s to %.0f%% of its training", title, 100 * done)
     for tensor in (*net.parameters(), *net.buffers()):
         tensor.requires_grad_(False)
     net.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]

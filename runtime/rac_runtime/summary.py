@@ -21,7 +21,7 @@ def points_table(manifest: Manifest) -> str:
     other = (
         f"at most {asked['max_error']:g}% of answers are wrong"
         if asked["max_error"]
-        else f"at most {asked['abstain']:.3g}% of images get no decision"
+        else f"at most {record['no_decision_budget']:.3g}% of images get no decision"
     )
     return (
         f"{format_table(rows)}\n\nThe default is balanced. Certified means, each at 95% confidence: "

@@ -9,6 +9,7 @@ from PIL import Image
 from rac_benchmarks.cli import main as bench
 from rac_calibration.auto import AutoPolicy
 from rac_calibration.calibrate import calibrate, retarget
+from rac_calibration.candidates import frames_fit
 from rac_calibration.cli import main
 from rac_calibration.pool import Pool
 from rac_calibration.run import Run
@@ -89,9 +90,25 @@ def test_the_commands_take_a_point(auto_bundle, bundle, data):
 
 
 def test_a_run_reproduces_its_plan_from_its_own_profile(auto_folder, tmp_path):
-    succeeds(main, "--from", auto_folder, "--max-accuracy-drop", "3,0%", "-o", tmp_path / "again")
+    succeeds(main, "--from", auto_folder, "-o", tmp_path / "again")
     assert contents(tmp_path / "again").keys() == contents(auto_folder).keys()
     assert Run.load(tmp_path / "again").manifest == Run.load(auto_folder).manifest
+
+
+def test_a_new_search_keeps_the_earlier_guarantees_unless_told_otherwise(auto_folder, tmp_path):
+    run = tmp_path / "run"
+    succeeds(main, "--from", auto_folder, "--max-error", "7,5%", "--protect-class", "Bag", "-o", run)
+    output = succeeds(main, "--from", run, "--abstain", 4, "-o", run).stdout
+    assert "at most 3 points under the model's; at most 4% of images" in output
+    assert Run.load(run).manifest.calibration["guarantees"]["protect"] == ["Bag"]
+
+
+def test_frames_that_are_easier_than_the_validation_images_are_not_used(auto):
+    logits = Pool.from_files(auto.files).logits["trunk"]
+    validation, frames = logits[:300], logits[300:]
+    easy = frames[frames.softmax(1).amax(1) > 0.8]
+    assert frames_fit(torch.cat([validation, frames]), 300)
+    assert not frames_fit(torch.cat([validation, easy]), 300)
 
 
 def test_a_device_s_profile_from_the_benchmark_guides_a_new_search(auto_folder, auto_bundle, data, tmp_path):
@@ -106,7 +123,6 @@ def test_a_device_s_profile_from_the_benchmark_guides_a_new_search(auto_folder, 
 def test_banks_alone_cut_the_trunk_and_export(auto, images, tmp_path):
     run = retarget(auto, AutoPolicy(Guarantees(max_accuracy_drop=10, protect=["Bag"]), parts=["bank"]))
     assert [part.name[:4] for part in run.manifest.plan.stages[0].parts] == ["segm", "bank", "gate"]
-    assert run.manifest.calibration["guarantees"]["protect"] == ["bag"]
     export(run, tmp_path / "bundle")
     again = retarget(run, AutoPolicy(Guarantees(max_accuracy_drop=3)))
     assert again.decide(images).same_decision(auto.decide(images)).all()

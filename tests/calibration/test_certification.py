@@ -11,6 +11,7 @@ from rac_calibration.auto import AutoPolicy
 from rac_calibration.cascade import Setting, Trial
 from rac_calibration.pool import TRUNK, Candidate, Pool
 from rac_calibration.targets import Guarantees
+from rac_runtime import RacError
 from rac_runtime.costs import CostProfile
 from tests.support import SmallNet, trunk_of
 
@@ -143,3 +144,18 @@ def test_an_error_limit_beyond_the_data_is_not_certified(trunk):
 def test_no_budget_declines_nothing(trunk):
     _, points, _ = search(trunk, simulated(trunk, 2000), abstain=0)
     assert {point.setting.abstain for point in points.values()} == {0}
+
+
+@pytest.mark.parametrize("drop", [0, 0.1])
+def test_a_limit_too_strict_for_the_images_still_offers_a_faster_point(trunk, drop):
+    cascade, points, certification = search(trunk, simulated(trunk, 400), max_accuracy_drop=drop)
+    assert cascade.members
+    assert "More speed takes" in certification.shortfalls["accuracy"]
+    assert points["balanced"].setting.delta == 1
+
+
+def test_classes_with_too_few_images_are_named_and_an_absent_one_cannot_be_protected(trunk):
+    pool = simulated(trunk, 1000, blind_to=9)
+    assert search(trunk, pool)[2].unchecked_classes() == [9]
+    with pytest.raises(RacError, match="no validation images"):
+        search(trunk, replace(pool, labels=pool.labels.clamp_max(8)), protect=["9"])

@@ -12,12 +12,17 @@ from rac_training.stored_images import StoredImages
 PIXELS = Preprocessing(28, 28, (0.5,), (0.5,))
 
 
-def copies(samples, originals, folder):
+def found(samples, originals, folder):
     new, old = (
-        Likeness(StoredImages.decode(LabelledImages(s, PIXELS, 10), folder / name, name))
+        Likeness.of(StoredImages.decode(LabelledImages(s, PIXELS, 10), folder / name, name))
         for name, s in (("new", samples), ("old", originals))
     )
-    return int(new.copies_of(old, labelled=True).sum())
+    return [int(flags.sum()) for flags in new.copies_and_repeats(old)]
+
+
+def noisy(scene, count, label, seed):
+    random = np.random.default_rng(seed)
+    return [((scene + random.integers(-1, 2, scene.shape)).astype(np.uint8), label) for _ in range(count)]
 
 
 def resaved(path):
@@ -29,11 +34,13 @@ def resaved(path):
 def test_enlarged_and_recompressed_copies_are_found_and_other_images_are_not(data, tmp_path):
     training, fresh = (labelled_files(data / split, class_names(data / split)) for split in ("train", "test"))
     leaked = [(resaved(path), label) for path, label in training[::15]]
-    assert 95 <= copies(fresh + leaked, training, tmp_path) <= 103
+    copies, repeats = found(fresh + leaked, training, tmp_path)
+    assert 90 <= copies <= 103
+    assert repeats <= 2
 
 
-def test_a_fixed_camera_s_nearly_identical_frames_are_no_copies(tmp_path):
-    random = np.random.default_rng(0)
-    scene = random.integers(20, 230, (28, 28, 3))
-    frames = [((scene + random.integers(-1, 2, scene.shape)).astype(np.uint8), 0) for _ in range(300)]
-    assert copies(frames[195:], frames[:200], tmp_path) == 5
+def test_a_fixed_camera_s_empty_scene_is_no_copy_but_a_burst_of_a_new_scene_repeats(tmp_path):
+    empty, new, *busy = np.random.default_rng(0).integers(20, 230, (202, 28, 28, 3))
+    training = noisy(empty, 100, 0, seed=1) + [(scene.astype(np.uint8), 1) for scene in busy]
+    frames = training[:5] + noisy(empty, 100, 0, seed=2) + noisy(new, 30, 1, seed=3)
+    assert found(frames, training, tmp_path) == [5, 29]

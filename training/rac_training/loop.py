@@ -63,17 +63,19 @@ def fit(
     title: str,
     checkpoint: Checkpoint | None = None,
     seconds: float = math.inf,
-) -> None:
+) -> float:
     """Warms the learning rate up to the optimiser's own, then lowers it to zero.
 
     `batches(epoch)` must depend on the epoch alone, so that a resumed job equals an unbroken one.
     If the steps would take over `seconds`, the rate follows the clock instead, and training ends on time.
+    Returns the share of the steps that were taken.
     """
     first_epoch = checkpoint.restore(model, optimiser) if checkpoint else 0
     peaks = [group["lr"] for group in optimiser.param_groups]
     steps = epochs * steps_per_epoch
     model.train()
     began, late = time.monotonic(), 0.0
+    step = steps - 1
     with tqdm(
         desc=title, total=steps, initial=first_epoch * steps_per_epoch, disable=None, leave=False
     ) as bar:
@@ -104,3 +106,4 @@ def fit(
             if late >= 1:
                 break
     model.eval()
+    return (step + 1) / steps
