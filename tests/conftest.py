@@ -124,13 +124,13 @@ def mac_costs(work):
 @pytest.fixture(scope="session")
 def auto_folder(work, source, mac_costs):
     options = ["--cost-profile", mac_costs, "--max-accuracy-drop", 3]
-    succeeds(calibrate, *source, *options, "--time-budget", 2, "-o", work / "auto")
+    succeeds(calibrate, *source, *options, "--time-budget", "40s", "-o", work / "auto")
     return work / "auto"
 
 
 @pytest.fixture(scope="session")
 def compound_folder(work, source):
-    succeeds(calibrate, *source, "--unguarded", "--time-budget", 1, "-o", work / "compound")
+    succeeds(calibrate, *source, "--unguarded", "--time-budget", "10s", "-o", work / "compound")
     return work / "compound"
 
 

@@ -31,6 +31,7 @@ CLASSES = (
     "ankle-boot",
 )
 _MARKER = ".rac-demo"
+_BUDGET_SECONDS_PER_EPOCH = 10
 
 
 def write_images(folder: Path, per_class: int | None = None) -> None:
@@ -59,9 +60,10 @@ def main(output: Path, epochs: int) -> None:
     write_images(output)
     weights, images, tests = output / "trunk.safetensors", output / "train", output / "test"
     recipe = ["--model", "vgg16", "--width", 24, "--epochs", epochs, "--batch", 64, "--val-fraction", 0.18]
+    budget = ["--time-budget", f"{_BUDGET_SECONDS_PER_EPOCH * epochs}s"]
     steps: list[tuple[str, click.Command, list[object]]] = [
         ("rac-train", train, [*recipe, "--data", images, "-o", weights]),
-        ("rac-calibrate", calibrate, ["--weights", weights, "--data", images, "-o", output / "run"]),
+        ("rac-calibrate", calibrate, ["--weights", weights, "--data", images, *budget, "-o", output / "run"]),
         ("rac-export", export, [output / "run", "-o", output / "bundle"]),
         ("rac-run", run, [output / "bundle", *(tests / name / "000.png" for name in CLASSES[:4])]),
         ("rac-bench", bench, [output / "bundle", "--data", tests, "--threads", 1]),

@@ -41,6 +41,7 @@ _MAX_BANK_WEIGHTS = 4_000_000
 _MAX_BANK_UNITS = 20_000
 _RELEVANCE_COST = 2.5  # per image, in training steps
 _SPECIALISTS = 2
+_FRAMES_RISK = 0.01
 
 _FRONT_COST = 0.16
 _MAX_FRONT_MACS = 22e6
@@ -92,17 +93,13 @@ def train_pool(job: Job, minutes: float) -> Pool:
 
 def frames_fit(logits: Tensor, labelled: int) -> bool:
     """Frames that are easier than the validation images, as from an idle camera, would certify too much."""
-    top = logits.topk(2).values
-    margins = (top[:, 0] - top[:, 1]).numpy()
-    if (
-        len(margins) > labelled
-        and stats.ks_2samp(margins[:labelled], margins[labelled:], "greater").pvalue < 0.01
-    ):
-        log.warning(
-            "The unlabelled frames are not used: the model finds them easier than the validation images"
-        )
-        return False
-    return True
+    if len(logits) == labelled:
+        return True
+    margins = -logits.topk(2).values.diff()[:, 0].numpy()
+    easier = stats.ks_2samp(margins[:labelled], margins[labelled:], "greater", "asymp").pvalue < _FRAMES_RISK
+    if easier:
+        log.warning("The unlabelled frames are unused: the model finds them easier than validation images")
+    return not easier
 
 
 def _unseen(job: Job, title: str) -> Iterator[Tensor]:

@@ -22,7 +22,8 @@ def measure_costs() -> CostProfile:
             session.run(None, inputs)
             times[index] = time.perf_counter() - began
     works = [Work(1, 9 * maps**2 * layers * side**2, 9 * maps**2 * layers) for maps, side, layers in _PROBES]
-    return CostProfile.fitted("the calibrating machine's CPU, batch 1", works, np.median(seconds, 0).tolist())
+    usual = np.quantile(seconds, 0.25, axis=0)  # other programs only ever add time
+    return CostProfile.fitted("the calibrating machine's CPU, batch 1", works, usual.tolist())
 
 
 def _probe(maps: int, side: int, layers: int) -> tuple[Any, dict[str, Any]]:

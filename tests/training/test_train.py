@@ -1,3 +1,4 @@
+import itertools
 import shutil
 
 import pytest
@@ -6,8 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rac_benchmarks.demo import write_images
+from rac_runtime import Preprocessing
 from rac_runtime.folders import labelled_files
-from rac_training import holdout
+from rac_training import holdout, loop
 from rac_training.cli import main
 from rac_training.datasets import LabelledImages
 from rac_training.loop import Checkpoint
@@ -98,3 +100,28 @@ def test_augmenting_only_shifts_and_mirrors(seed, flip):
     windows += [window.flip(1) for window in windows if flip]
     centre = augment(images, flip)[0, 1:7, 1:7]
     assert any(torch.equal(centre, window) for window in windows)
+
+
+def test_a_job_that_runs_out_of_time_ends_with_its_rate_near_zero(monkeypatch):
+    clock = itertools.count()
+    monkeypatch.setattr(loop.time, "monotonic", lambda: next(clock))
+    model, rates = torch.nn.Linear(1, 1), []
+    optimiser = torch.optim.SGD(model.parameters(), 1.0)
+
+    def loss_of(batch):
+        rates.append(optimiser.param_groups[0]["lr"])
+        return model(batch).sum()
+
+    batches = [torch.zeros(1)] * 100
+    done = loop.fit(
+        model, optimiser, lambda _: batches, loss_of, epochs=10, steps_per_epoch=100, title="", seconds=50
+    )
+    assert done == len(rates) / 1000 <= 0.05
+    assert rates[-1] < 0.05 < 0.9 < max(rates)
+
+
+def test_a_pretrained_model_s_own_normalisation_is_recorded(data, tmp_path):
+    options = ["--model", "resnet18", "--width", 4, "--size", 8, "--epochs", 1, "--data", data / "test"]
+    succeeds(main, *options, "--mean", ".5", "--std", ".25", "--crop", 0.9, "-o", tmp_path / "a.safetensors")
+    assert read_record(tmp_path / "a.safetensors").preprocessing == Preprocessing(8, 8, (0.5,), (0.25,), 0.9)
+    assert "mean and std need" in error_of(main, *options, "--mean", ".5", "-o", tmp_path / "b.safetensors")
