@@ -11,9 +11,12 @@ from numpy.typing import NDArray
 from rac_calibration.bounds import RISK, Floats, allowed_count, assurance, classes_that_lose, drop_p, rate_p
 from rac_calibration.cascade import Cascade, Setting, Trial
 from rac_calibration.forecast import OVERRULES, Claim, Forecast
+from rac_calibration.gates import SoftmaxGate
 from rac_calibration.policy import tuning_images
-from rac_calibration.pool import Pool
+from rac_calibration.pool import TRUNK, Pool
+from rac_calibration.run import first_verdict
 from rac_calibration.targets import Guarantees
+from rac_runtime import Result
 
 DEFAULT_POINT = "balanced"
 _MOST_DECLINED = 0.1
@@ -41,6 +44,7 @@ class Certification:
         self._early = bool(cascade.members)
         error = float(1 - self._trunk_right.mean())
         self.budget = min(error, _MOST_DECLINED) if asked.abstain is None else asked.abstain / 100
+        self._softmax_wrong = self._wrong_answers(first_verdict([SoftmaxGate()(pool.logits[TRUNK])]))
         self.shortfalls: dict[str, str] = {}
         """What the images could not support, and how many would."""
 
@@ -52,7 +56,7 @@ class Certification:
         sequence = list(takewhile(lambda claim: claim.assurance > _HOPELESS, claims))
         # Stopping at the first failure holds the risk at RISK, however many settings are tried.
         passed = [claim.setting for claim in takewhile(lambda claim: self._p(claim) <= RISK, sequence)]
-        balanced = next(filter(self._keeps_classes, reversed(passed)), Setting())
+        balanced = next(filter(self._harmless, reversed(passed)), Setting())
 
         careful, wary = Setting(), self._wary(claims)
         if wary and balanced.delta > wary.setting.delta:
@@ -60,7 +64,7 @@ class Certification:
         elif wary:
             fused = wary._replace(setting=Setting(wary.setting.delta, OVERRULES[0]), by_agreement=False)
             sound = (claim.setting for claim in (fused, wary) if self._p(claim) <= RISK / 2)
-            careful = next(filter(self._keeps_classes, sound), careful)
+            careful = next(filter(self._harmless, sound), careful)
 
         faster = (Setting(claim.setting.delta, OVERRULES[0]) for claim in claims[::-1])
         drops = (self._forecast.losses - self._forecast.gains)[: len(claims), 0][::-1]
@@ -112,9 +116,20 @@ class Certification:
         losses, gains = (np.bincount(self._labels[f], minlength=classes) for f in self._changes(setting))
         return not classes_that_lose(losses, gains).any() and not (losses > gains)[self._protected].any()
 
+    def _harmless(self, setting: Setting) -> bool:
+        """Accuracy can hold while one class suffers, or while errors become harder to spot."""
+        wrong = self._wrong_answers(self._trial.result(setting))
+        return wrong <= self._softmax_wrong + self._limit and self._keeps_classes(setting)
+
+    def _wrong_answers(self, result: Result) -> float:
+        """Their share of the labelled images, once the least confident have used up the budget."""
+        count = len(self._labels)
+        wrong = (result.label[:count] != self._labels)[result.confidence[:count].argsort()]
+        return float(wrong[round(self.budget * count) :].sum() / count)
+
     def _report_shortfall(self, index: int, passed: Sequence[Setting]) -> None:
         if index < len(passed):
-            self.shortfalls["classes"] = "Faster settings lose recall in some class, so the default is slower"
+            self.shortfalls["harm"] = "The default is slow: faster settings hurt a class or hide errors"
             return
         forecast, sizes = self._forecast, _SAMPLE_SIZES[:, None]
         paired = assurance(forecast.losses[index], forecast.gains[index], sizes, self._limit)

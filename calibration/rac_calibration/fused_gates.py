@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from rac_calibration.fusion import Fusion
+from rac_calibration.fusion import OpenFusion
 from rac_calibration.gates import either, verdict
 from rac_runtime.plan import Action
 
@@ -49,17 +49,17 @@ def _at(values: Tensor, label: Tensor) -> Tensor:
 class ExitGate(nn.Module):
     care: Tensor
 
-    def __init__(self, fusion: Fusion, care: Tensor) -> None:
+    def __init__(self, fusion: OpenFusion, care: Tensor) -> None:
         """`care` has a factor for each class, by which its probability counts against leaving."""
         super().__init__()
         self.fusion = fusion
         self.register_buffer("care", care)
 
     def assess(self, *sources: Tensor) -> Standing:
-        probabilities = self.fusion(torch.stack(sources, 1))
+        probabilities, known = self.fusion(torch.stack(sources, 1))
         label, weighed = probabilities.argmax(1), probabilities * self.care
         doubt = (weighed.sum(1) - _at(weighed, label)).clamp_min(0)
-        return Standing(Guess(label, _at(probabilities, label)), doubt)
+        return Standing(Guess(label, known * _at(probabilities, label)), doubt)
 
     def forward(self, *inputs: Tensor) -> Tensor:
         """Each source's logits, then delta and abstain."""
@@ -73,7 +73,7 @@ class LastGate(nn.Module):
 
     care: Tensor
 
-    def __init__(self, fusion: Fusion, care: Tensor) -> None:
+    def __init__(self, fusion: OpenFusion, care: Tensor) -> None:
         """`care` has a factor for each class, by which the trunk's naming it resists a challenge."""
         super().__init__()
         self.fusion = fusion
@@ -81,13 +81,13 @@ class LastGate(nn.Module):
 
     def assess(self, *sources: Tensor) -> Dispute:
         """The trunk's logits come last."""
-        probabilities = self.fusion(torch.stack(sources, 1))
+        probabilities, known = self.fusion(torch.stack(sources, 1))
         trunk, fused = (
-            Guess(label, _at(probabilities, label))
+            Guess(label, known * _at(probabilities, label))
             for label in (sources[-1].argmax(1), probabilities.argmax(1))
         )
-        defence = trunk.confidence * self.care.index_select(0, trunk.label)
-        return Dispute(trunk, fused, fused.confidence / (fused.confidence + defence))
+        attack, defence = probabilities.amax(1), _at(probabilities * self.care, trunk.label)
+        return Dispute(trunk, fused, attack / (attack + defence))
 
     def forward(self, *inputs: Tensor) -> Tensor:
         """Each source's logits, then overrule and abstain."""

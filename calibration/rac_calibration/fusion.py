@@ -8,6 +8,9 @@ from torch import Tensor, nn
 
 _PULL = 2.0
 _STEPS = 30
+_NONE_PER_ERROR = 0.3
+_MOST_NONE = 0.03
+_SMALLEST_WEIGHT = 1e-3
 
 
 class Fusion(nn.Module):
@@ -21,37 +24,71 @@ class Fusion(nn.Module):
 
     def forward(self, logits: Tensor) -> Tensor:
         """[images, sources, classes] to [images, classes]."""
-        return (logits * self.weights).sum(1).softmax(1)
+        return self.summed(logits).softmax(1)
+
+    def summed(self, logits: Tensor) -> Tensor:
+        return (logits * self.weights).sum(1)
 
     @classmethod
     def fitted(cls, sources: Sequence[Tensor], labels: Tensor) -> "Fusion":
         """Positive weights of greatest likelihood, pulled towards the plain mean where images are few."""
-        prior = torch.full((len(sources),), 1 / len(sources))
-        return cls(likeliest_weights(torch.stack(list(sources), 1), labels, prior, _PULL, floor=1e-3))
+        return cls(_likeliest_weights(torch.stack(list(sources), 1), labels))
 
 
-def likeliest_weights(
-    logits: Tensor, labels: Tensor, prior: Tensor, pull: float | Tensor, floor: float = -torch.inf
-) -> Tensor:
+class OpenFusion(nn.Module):
+    """A fusion with one more outcome, "none of these", whose logit is fixed against the classes' mean.
+
+    A softmax forgets how large the logits were, and small ones mark foreign images and many errors.
+    """
+
+    def __init__(self, fusion: Fusion, none_logit: float) -> None:
+        super().__init__()
+        self.fusion, self._none_logit = fusion, none_logit
+
+    def forward(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """The probability of each class if the image shows one, and the probability that it does."""
+        summed = self.fusion.summed(logits)
+        return summed.softmax(1), (_strength(summed) - self._none_logit).sigmoid()
+
+    @classmethod
+    def fitted(cls, sources: Sequence[Tensor], labels: Tensor) -> "OpenFusion":
+        """That outcome gets a share that is small beside the error rate, so confidence stays true."""
+        fusion = Fusion.fitted(sources, labels)
+        summed = fusion.summed(torch.stack(list(sources), 1))
+        share = min(_MOST_NONE, _NONE_PER_ERROR * float(1 - summed.softmax(1).amax(1).mean()))
+        strengths = _strength(summed)
+        tried = torch.linspace(float(strengths.min()) - 12, float(strengths.median()), 400)
+        shares = (tried[:, None] - strengths).sigmoid().mean(1)
+        return cls(fusion, float(tried[(shares - share).abs().argmin()]))
+
+
+def _strength(logits: Tensor) -> Tensor:
+    top = logits.amax(1, keepdim=True)  # by hand, since not every engine's LogSumExp avoids overflow
+    return (logits - top).exp().sum(1).log() + top[:, 0] - logits.mean(1)
+
+
+def _likeliest_weights(logits: Tensor, labels: Tensor) -> Tensor:
     """Weights for [images, sources, classes] logits, by Newton's method, since a search fits hundreds."""
     logits = logits - logits.mean(2, keepdim=True)
     at_labels = logits[torch.arange(len(labels)), :, labels].sum(0)
-    pulls = pull * torch.ones_like(prior)
+    prior = torch.full((logits.shape[1],), 1 / logits.shape[1])
 
     def loss(weights: Tensor) -> float:
-        penalty = (pulls * (weights - prior).square()).sum() / 2
+        penalty = (_PULL * (weights - prior).square()).sum() / 2
         return float(F.cross_entropy(weights @ logits, labels, reduction="sum") + penalty)
 
     weights, least = prior, loss(prior)
     for _ in range(_STEPS):
         weighted = logits * (weights @ logits).softmax(1)[:, None]
         means = weighted.sum(2)
-        gradient = means.sum(0) - at_labels + pulls * (weights - prior)
-        curvature = torch.einsum("nsc,ntc->st", weighted, logits) - means.T @ means + pulls.diag()
-        free = (weights > floor) | (gradient < 0)
+        gradient = means.sum(0) - at_labels + _PULL * (weights - prior)
+        curvature = (
+            torch.einsum("nsc,ntc->st", weighted, logits) - means.T @ means + _PULL * torch.eye(len(prior))
+        )
+        free = (weights > _SMALLEST_WEIGHT) | (gradient < 0)
         step = torch.zeros_like(weights)
         step[free] = torch.linalg.solve(curvature[free][:, free], gradient[free])
-        tries = ((weights - step / 2**halvings).clamp_min(floor) for halvings in range(12))
+        tries = ((weights - step / 2**halvings).clamp_min(_SMALLEST_WEIGHT) for halvings in range(12))
         better = next((tried for tried in tries if loss(tried) < least - 1e-3), None)
         if better is None:
             break

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from rac_calibration.cascade import Cascade, Trial
 from rac_calibration.forecast import Forecast
 from rac_calibration.fused_gates import ExitGate, LastGate
-from rac_calibration.fusion import Fusion
+from rac_calibration.fusion import OpenFusion
 from rac_calibration.pool import TRUNK, Candidate, Pool
 from rac_calibration.targets import class_care
 from rac_calibration.trunk import Trunk
@@ -49,7 +49,7 @@ class Selection:
         logits = torch.stack([pool.logits[name][pool.tuning] for name in witnesses], 1)
         labels = F.one_hot(pool.labels[pool.tuning], logits.shape[2]).float()
         trust = len(labels) / (len(labels) + _LABELS_WORTH_HALF)
-        self.beliefs = self._fusion(witnesses)(logits).lerp(labels, trust)
+        self.beliefs = self._fusion(witnesses)(logits)[0].lerp(labels, trust)
 
     def best(self, kinds: Sequence[str]) -> Cascade:
         """Adds, swaps and drops parts of these kinds, one at a time, for as long as that saves time."""
@@ -98,9 +98,9 @@ class Selection:
         members = tuple(self._candidates[name] for name in names)
         return Cascade(members, gates, last, stage_costs(members, self._pool, self._trunk, self._profile))
 
-    def _fit(self, names: tuple[str, ...]) -> Fusion:
+    def _fit(self, names: tuple[str, ...]) -> OpenFusion:
         rows = self._pool.tuning
-        return Fusion.fitted([self._pool.logits[name][rows] for name in names], self._pool.labels[rows])
+        return OpenFusion.fitted([self._pool.logits[name][rows] for name in names], self._pool.labels[rows])
 
 
 def stage_costs(members: Sequence[Candidate], pool: Pool, trunk: Trunk, profile: CostProfile) -> list[float]:

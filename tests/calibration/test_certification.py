@@ -114,7 +114,7 @@ def test_certifying_labels_play_no_part_in_choosing_the_plan(trunk):
     labels = torch.cat([pool.labels[pool.tuning], pool.labels[pool.tuning.stop :].roll(1)])
     first, second = (search(trunk, p)[0] for p in (pool, replace(pool, labels=labels)))
     assert first.members == second.members
-    assert torch.equal(first.last.fusion.weights, second.last.fusion.weights)
+    assert torch.equal(first.last.fusion.fusion.weights, second.last.fusion.fusion.weights)
 
 
 def test_a_rare_class_that_the_front_never_names_keeps_its_recall(trunk):

@@ -5,9 +5,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rac_calibration.fusion import Fusion
+from rac_calibration.fused_gates import ExitGate, LastGate
+from rac_calibration.fusion import Fusion, OpenFusion
 from rac_calibration.gates import EarlyGate, FinalGate
 from rac_calibration.run import first_verdict
+from rac_runtime.plan import Action
 
 
 def decide(banks, trunk, delta):
@@ -60,3 +62,24 @@ def test_fusion_finds_the_temperature_and_ignores_noise():
     signal, noise = fusion.weights.flatten().tolist()
     assert signal == pytest.approx(0.25, abs=0.02)
     assert 0 < noise < 0.1  # from 0.5; the pull towards the mean keeps it above zero
+
+
+def test_small_logits_lower_the_confidence_where_a_softmax_sees_no_difference():
+    torch.manual_seed(0)
+    labels = torch.arange(500) % 10
+    logits = 5 * torch.eye(10)[labels] + 2 * torch.randn(500, 10)
+    fusion = OpenFusion.fitted([logits], labels)
+    assert 0.01 < 1 - fusion(logits[:, None])[1].mean() < 0.031
+    strong, weak = torch.zeros(2, 1, 1, 10)
+    strong[..., :2], weak[..., :2] = 9, 2
+    assert fusion(weak)[1] < 0.9 < 0.99 < fusion(strong)[1]
+    torch.testing.assert_close(fusion(weak + 500)[1], fusion(weak)[1], atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("broken", [math.nan, math.inf])
+def test_fused_gates_never_answer_on_scores_that_are_not_numbers(broken):
+    fusion, sound = OpenFusion(Fusion(torch.ones(2)), -5.0), 9 * torch.eye(4)[:1]
+    faulty, threshold = sound.index_fill(1, torch.tensor([2]), broken), torch.tensor([0.5])
+    for gate in (ExitGate(fusion, torch.ones(4)), LastGate(fusion, torch.ones(4))):
+        assert gate(sound, sound, threshold, threshold)[0, 0] == Action.ANSWER
+        assert gate(sound, faulty, threshold, 0 * threshold)[0, 0] == Action.NO_DECISION
