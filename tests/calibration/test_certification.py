@@ -138,7 +138,7 @@ def test_a_protected_class_loses_no_recall_where_others_do(trunk):
 def test_an_error_limit_beyond_the_data_is_not_certified(trunk):
     _, points, certification = search(trunk, simulated(trunk, 300), max_error=0.1)
     assert not points["balanced"].certified
-    assert "validation images" in certification.shortfalls["error"]
+    assert "validation images" in certification.shortfalls["abstention"]
 
 
 def test_no_budget_declines_nothing(trunk):

@@ -1,0 +1,30 @@
+"""How many images a target would take."""
+
+import math
+
+import numpy as np
+
+from rac_calibration.bounds import Floats
+from rac_calibration.policy import tuning_images
+
+SIZES = np.geomspace(20, 1e7, 400).round()
+_LIKELY = 1.28  # passes nine times in ten
+_CLEARLY_MORE = 1.25
+
+
+def images_needed(odds: Floats, have: int, labelled: bool) -> str:
+    """`odds` is the test's assurance at each of `SIZES`, and `have` the number that it failed on."""
+    enough = SIZES[(odds >= _LIKELY) & (have * _CLEARLY_MORE < SIZES)]
+    kind = "validation images" if labelled else "more unlabelled frames"
+    if not len(enough):
+        return f"over ten million {kind}"
+    count = with_tuning(enough[0]) if labelled else enough[0] - have
+    return f"about {float(f'{count:.2g}'):,.0f} {kind}"
+
+
+def with_tuning(certifying: float) -> int:
+    """How many validation images leave this many to certify on."""
+    total = math.ceil(certifying)
+    while total - tuning_images(total) < certifying:
+        total = math.ceil(certifying) + tuning_images(total)
+    return total
