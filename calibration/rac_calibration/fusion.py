@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 _PULL = 2.0
 _STEPS = 30
-_NONE_PER_ERROR = 0.3
-_MOST_NONE = 0.03
+_NONE_PER_ERROR = 0.2
+_MOST_NONE = 0.02
 _SMALLEST_WEIGHT = 1e-3
 
 

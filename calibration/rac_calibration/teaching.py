@@ -30,7 +30,8 @@ _TUNING_BATCH = 64
 _MIN_BATCHES = 32
 _SMOOTHING = 0.1
 _TEACHER_SHARE = 0.8
-_TEACHER_TEMPERATURE = 2.0
+_TEMPERATURES = (2.0, 2.5, 3.0, 3.5, 4.0, 5.0, 6.0, 8.0, 12.0, 16.0)
+_TEACHER_CONFIDENCE = 0.91
 _MIRROR_IMAGES = 256
 
 
@@ -75,9 +76,18 @@ def distilled_targets(labels: Tensor, teacher: Tensor) -> Tensor:
     classes = teacher.shape[1]
     targets = torch.full((len(labels), classes), _SMOOTHING / classes)
     targets[torch.arange(len(labels)), labels] += 1 - _SMOOTHING
-    targets[: len(teacher)].lerp_((teacher / _TEACHER_TEMPERATURE).softmax(1), _TEACHER_SHARE)
+    targets[: len(teacher)].lerp_(_softened(teacher), _TEACHER_SHARE)
     weights = torch.bincount(labels)[labels].rsqrt()
     return targets.mul_((weights / weights.mean())[:, None])
+
+
+def _softened(logits: Tensor) -> Tensor:
+    """A trunk that has memorised its training images only repeats their labels until it is made unsure."""
+    for temperature in _TEMPERATURES:
+        beliefs = (logits / temperature).softmax(1)
+        if beliefs.amax(1).mean() <= _TEACHER_CONFIDENCE:
+            break
+    return beliefs
 
 
 def teach(

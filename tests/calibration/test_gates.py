@@ -69,7 +69,7 @@ def test_small_logits_lower_the_confidence_where_a_softmax_sees_no_difference():
     labels = torch.arange(500) % 10
     logits = 5 * torch.eye(10)[labels] + 2 * torch.randn(500, 10)
     fusion = OpenFusion.fitted([logits], labels)
-    assert 0.01 < 1 - fusion(logits[:, None])[1].mean() < 0.031
+    assert 0.01 < 1 - fusion(logits[:, None])[1].mean() < 0.021
     strong, weak = torch.zeros(2, 1, 1, 10)
     strong[..., :2], weak[..., :2] = 9, 2
     assert fusion(weak)[1] < 0.9 < 0.99 < fusion(strong)[1]
