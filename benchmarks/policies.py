@@ -25,6 +25,7 @@ from rac_calibration.selection import stage_costs
 from rac_calibration.small_nets import shallow_net
 from rac_calibration.teaching import DEFAULT_MINUTES, Budget, distilled_targets, teach
 from rac_runtime import Classifier
+from rac_runtime.bundle import Bundle
 from rac_runtime.commands import PATH, command
 from rac_runtime.costs import CostProfile
 from rac_runtime.folders import image_files, labelled_files
@@ -32,7 +33,7 @@ from rac_runtime.plan import IMAGES
 from rac_runtime.quality import measure
 from rac_runtime.storage import to_json, write_file
 from rac_training.weights import load_weights
-from workloads import RESULTS, Folders, bench, folder_options, load_images, make, once
+from workloads import RESULTS, Folders, bench, folder_options, load_images, make, once, settings_of
 
 _POLICIES = {
     "rac": ["--policy", "rac"],
@@ -41,7 +42,7 @@ _POLICIES = {
 }
 _SPLITS = 200
 _FNR = 0.06
-_FRONTS_SHARE = 0.71  # of auto's time budget
+_FRONT_SHARE = 0.63  # of auto's time budget
 _MACS = CostProfile("arithmetic", 0, 1, 0)
 
 
@@ -138,7 +139,7 @@ def foreign_rates(bundle: Path, images: Any, labels: Any, folders: tuple[Path, .
 
 
 def small_net(folders: Folders, run: Run, ops: float, images: Tensor, labels: Tensor) -> dict[str, float]:
-    """One net of auto's mean cost, distilled as its fronts are, in the time that all of them get."""
+    """One net of auto's mean cost, distilled as its fronts are, in the time that the larger one gets."""
     manifest, model = run.manifest, runpy.run_path(str(folders.models / "architectures.py"))["vgg16"]()
     load_weights(model, folders.models / "vgg16_cifar10.safetensors")
     sets = (labelled_files(folders.data / "cifar10" / split, manifest.classes) for split in ("train", "val"))
@@ -150,7 +151,7 @@ def small_net(folders: Folders, run: Run, ops: float, images: Tensor, labels: Te
         net = shallow_net(manifest.preprocessing, 32, ops * job.trunk.macs, len(manifest.classes))
         targets, allowance = (
             distilled_targets(job.training.labels, teacher),
-            Budget(DEFAULT_MINUTES).take(_FRONTS_SHARE),
+            Budget(DEFAULT_MINUTES).take(_FRONT_SHARE),
         )
         teach(net, job.training, targets, mirror=True, allowance=allowance, title="small net")
     guesses = torch.cat([net(batch).argmax(1) for batch in images.split(256)])
@@ -182,11 +183,13 @@ def main(foreign: tuple[Path, ...], **places: Path) -> None:
         work / "foreign.json", lambda: foreign_rates(work / "bundle", pixels, labels, foreign)
     )
     for name, flags in _POLICIES.items():
+        bundle = work / f"{name}-bundle"
         make("rac-calibrate", work / name, *options, *flags)
-        make("rac-export", work / f"{name}-bundle", work / name)
-        figures[name] = bench(work / f"{name}-bundle", test, "--threads", 1)
-        figures[name]["calibration"] = {
-            k: v for k, v in Run.load(work / name).manifest.calibration.items() if k != "validation"
+        make("rac-export", bundle, work / name)
+        figures[name] = {
+            "calibration": settings_of(Bundle(bundle).manifest),
+            "quality": bench(bundle, test, "--batch", 64)["quality"],
+            "speed_up": bench(bundle, test, "--threads", 1, "--limit", 768)["speed_up"],
         }
     ops = figures["ablations"]["+".join(KINDS)]["quality"]["ops"]
     figures["small net"] = once(work / "small-net.json", lambda: small_net(folders, run, ops, *tensors))

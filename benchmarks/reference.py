@@ -15,10 +15,21 @@ from rac_runtime.bundle import Bundle
 from rac_runtime.commands import choice, command
 from rac_runtime.quality import compare
 from rac_runtime.storage import to_json, write_file
-from workloads import NAMES, RESULTS, Folders, Workload, bench, folder_options, load_images, make, once
+from workloads import (
+    NAMES,
+    RESULTS,
+    Folders,
+    Workload,
+    bench,
+    folder_options,
+    load_images,
+    make,
+    once,
+    settings_of,
+)
 
-_TIMED = ((1, 1), (64, 1), (1, 2))  # batch, threads
-_TIMED_IMAGES = {32: 2560, 224: 640}  # by image height
+_TIMED = ((1, 1), (64, 2))  # batch, threads
+_TIMED_IMAGES = {32: 2560, 224: 448}  # by image height
 
 
 def point_quality(bundle: Path, test: Path) -> dict[str, Any]:
@@ -55,7 +66,7 @@ def measure(workload: Workload) -> dict[str, Any]:
         "export": make("rac-export", bundle, run),
     }
     manifest = Bundle(bundle).manifest
-    figures["calibration"] = {k: v for k, v in manifest.calibration.items() if k != "validation"}
+    figures["calibration"] = settings_of(manifest)
     with ProcessPoolExecutor(1) as worker:
         figures["points"] = once(
             workload.work / "points.json",

@@ -122,6 +122,10 @@ def bench(bundle: Path, test: Path, *options: object) -> Any:
     return figures
 
 
+def settings_of(manifest: Manifest) -> dict[str, Any]:
+    return {key: value for key, value in manifest.calibration.items() if key != "validation"}
+
+
 def load_images(folder: Path, manifest: Manifest) -> tuple[Pixels, Labels]:
     samples = labelled_files(folder, manifest.classes)
     pixels = np.stack([manifest.preprocessing.prepare(path) for path, _ in samples])

@@ -130,7 +130,7 @@ def auto_folder(work, source, mac_costs):
 
 @pytest.fixture(scope="session")
 def compound_folder(work, source):
-    succeeds(calibrate, *source, "--unguarded", "--time-budget", "10s", "-o", work / "compound")
+    succeeds(calibrate, *source, "--unguarded", "--time-budget", 1, "-o", work / "compound")
     return work / "compound"
 
 

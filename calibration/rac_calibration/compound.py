@@ -23,6 +23,7 @@ from rac_runtime.plan import ACTION, IMAGES, LABEL, TensorSpec, Threshold
 _PUBLISHED_THRESHOLD = 0.5
 _THRESHOLDS = torch.linspace(0, 10, 51).sigmoid().tolist()
 _FEWEST_ANSWERS = 5
+_NET_SHARE = 0.02  # of the time budget
 
 
 class _Filter(nn.Module):
@@ -78,9 +79,8 @@ class CompoundPolicy:
         mirror, trunk_right = may_mirror(job), logits.argmax(1) == labels
         pairs: list[_Pair] = []
         for anchor in anchors:
-            pair: _Pair | None = _train_pair(job, anchor, mirror, budget, 1 / (2 * max(len(anchors), 4)))
-            if pair and not self.unguarded:
-                pair = _guarded(pair, pairs, labels, trunk_right)
+            trained = _train_pair(job, anchor, mirror, budget, min(_NET_SHARE, 1 / (2 * len(anchors))))
+            pair = trained if self.unguarded else _guarded(trained, pairs, labels, trunk_right)
             pairs += [pair] if pair else []
             supporting = ", ".join(job.classes[label] for label in anchor.supporting) or "no other class"
             fate = (

@@ -10,7 +10,9 @@ from torch import Tensor
 from rac_calibration.bounds import Floats, assurance
 from rac_calibration.cascade import Cascade, Setting, Trial
 
-DELTAS = 1 - np.concatenate([np.geomspace(0.001, 0.1, 14), np.linspace(0.12, 0.7, 30)]).round(4)
+DELTAS = 1 - np.concatenate(
+    [np.geomspace(0.001, 0.01, 7)[:-1], np.geomspace(0.01, 0.2, 24)[:-1], np.linspace(0.2, 0.7, 26)]
+).round(4)
 OVERRULES = np.array([0.5, 0.6, 0.7, 0.8, 0.9, 1.0])
 _SURE_ENOUGH = 3.0
 
@@ -39,15 +41,21 @@ class Forecast:
     def of(cls, cascade: Cascade, trial: Trial, beliefs: Tensor) -> "Forecast":
         """`beliefs` is each class's probability for each image, which is far steadier than labels alone."""
         trunk = trial.dispute.trunk.label
-        finals = trial.dispute.guess(torch.tensor(OVERRULES)[:, None]).label
-        guesses = [standing.guess.label[None] for standing in trial.standings]
-        rates, costs = torch.zeros(3, len(DELTAS), len(OVERRULES)), torch.zeros(len(DELTAS))
-        for mask, labels, cost in zip(
-            trial.leaving(torch.tensor(DELTAS)), [*guesses, finals], cascade.costs, strict=True
-        ):
-            shares, differs = mask.float() / len(trunk), (labels != trunk).float().T
+
+        def changes(labels: Tensor) -> Tensor:
+            """Losses, gains and disagreements, each as [images, rows of labels]."""
+            differs = (labels != trunk).float().T
             lost, gained = (beliefs.gather(1, right) * differs for right in (trunk[:, None], labels.T))
-            rates += shares @ torch.stack([lost, gained, differs])
+            return torch.stack([lost, gained, differs])
+
+        stages = [_smoothed(changes(s.guess.label[None]), s.guess.confidence) for s in trial.standings]
+        stages.append(changes(trial.dispute.guess(torch.tensor(OVERRULES)[:, None]).label))
+        rates, costs = torch.zeros(3, len(DELTAS), len(OVERRULES)), torch.zeros(len(DELTAS))
+        for mask, outcomes, cost in zip(
+            trial.leaving(torch.tensor(DELTAS)), stages, cascade.costs, strict=True
+        ):
+            shares = mask.float() / len(trunk)
+            rates += shares @ outcomes
             costs += cost * shares.sum(1)
         losses, gains, disagreements = rates.double().numpy()
         return cls(losses, gains, disagreements, costs.double().numpy())
@@ -69,3 +77,12 @@ class Forecast:
                 strict=True,
             )
         ]
+
+
+def _smoothed(changes: Tensor, confidence: Tensor) -> Tensor:
+    """Spreads half of what happened over all images, in proportion to their chance of being wrong.
+
+    Sure guesses go wrong so rarely that a search would otherwise pick the part that was lucky.
+    """
+    risk = (1 - confidence)[:, None]
+    return changes.lerp(risk * changes.sum(1, keepdim=True) / risk.sum().clamp_min(1e-9), 0.5)

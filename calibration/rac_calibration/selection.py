@@ -17,7 +17,7 @@ from rac_calibration.trunk import Trunk
 from rac_runtime.costs import CostProfile, Work
 
 _STRICTNESS = (1.0, 2.0, 4.0, 0.5)
-_WORTH_A_PART = 0.97
+_WORTH_A_PART = 0.95
 _WORTH_A_CHANGE = 0.99
 # Where images are too few for the limit, the uncertified point still needs good parts. So the plan is made
 # as if they allowed this many net losses.
