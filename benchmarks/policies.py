@@ -120,11 +120,7 @@ def rows_of(pool: Pool, rows: Any) -> Pool:
 def foreign_rates(bundle: Path, images: Any, labels: Any, folders: tuple[Path, ...]) -> dict[str, Any]:
     """The percentage of each folder that gets no decision, where 6% of the trunk's right answers do."""
     rates: dict[str, dict[str, float]] = {}
-    for name, options in {
-        "max-softmax": {"whole": True},
-        "balanced": {},
-        "careful": {"point": "careful"},
-    }.items():
+    for name, options in {"max-softmax": {"whole": True}, "auto": {}}.items():
         with Classifier(bundle, **options) as classifier:
             known = classifier.classify(images)
             if "whole" in options:
@@ -189,7 +185,7 @@ def main(foreign: tuple[Path, ...], **places: Path) -> None:
         figures[name] = {
             "calibration": settings_of(Bundle(bundle).manifest),
             "quality": bench(bundle, test, "--batch", 64)["quality"],
-            "speed_up": bench(bundle, test, "--threads", 1, "--limit", 768)["speed_up"],
+            "speed_up": bench(bundle, test, "--threads", 1, "--limit", 512)["speed_up"],
         }
     ops = figures["ablations"]["+".join(KINDS)]["quality"]["ops"]
     figures["small net"] = once(work / "small-net.json", lambda: small_net(folders, run, ops, *tensors))

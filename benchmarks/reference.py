@@ -29,7 +29,7 @@ from workloads import (
 )
 
 _TIMED = ((1, 1), (64, 2))  # batch, threads
-_TIMED_IMAGES = {32: 2560, 224: 448}  # by image height
+_TIMED_IMAGES = {32: 2048, 224: 384}  # by image height
 
 
 def point_quality(bundle: Path, test: Path) -> dict[str, Any]:
