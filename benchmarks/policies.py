@@ -12,6 +12,7 @@ from typing import Any
 import click
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from rac_calibration.auto import AutoPolicy
@@ -29,11 +30,12 @@ from rac_runtime.bundle import Bundle
 from rac_runtime.commands import PATH, command
 from rac_runtime.costs import CostProfile
 from rac_runtime.folders import image_files, labelled_files
+from rac_runtime.images import Pixels
 from rac_runtime.plan import IMAGES
-from rac_runtime.quality import measure
+from rac_runtime.quality import Labels, measure
 from rac_runtime.storage import to_json, write_file
 from rac_training.weights import load_weights
-from workloads import RESULTS, Folders, bench, folder_options, load_images, make, once, settings_of
+from workloads import RESULTS, Folders, Workload, bench, folder_options, load_images, make, once, settings_of
 
 _POLICIES = {
     "rac": ["--policy", "rac"],
@@ -117,21 +119,41 @@ def rows_of(pool: Pool, rows: Any) -> Pool:
     return replace(pool, logits={name: v[rows] for name, v in pool.logits.items()}, labels=pool.labels[rows])
 
 
-def foreign_rates(bundle: Path, images: Any, labels: Any, folders: tuple[Path, ...]) -> dict[str, Any]:
-    """The percentage of each folder that gets no decision, where 6% of the trunk's right answers do."""
-    rates: dict[str, dict[str, float]] = {}
-    for name, options in {"max-softmax": {"whole": True}, "auto": {}}.items():
-        with Classifier(bundle, **options) as classifier:
-            known = classifier.classify(images)
-            if "whole" in options:
-                trunk_right = known.label == labels
-            threshold = np.quantile(known.confidence[trunk_right], _FNR)
-            rates[name] = {
-                "/".join(folder.parts[-2:]): 100
-                * float((classifier.classify(image_files(folder)).confidence < threshold).mean())
-                for folder in folders
-            }
+def foreign_rates(
+    classifier: Classifier, confidences: NDArray[np.float32], folders: tuple[Path, ...]
+) -> dict[str, float]:
+    """The percentage of each folder that gets no decision, where 6% of these confidences do."""
+    threshold, rates = np.quantile(confidences, _FNR), {}
+    for folder in folders:
+        declined = classifier.classify(image_files(folder)).confidence < threshold
+        rates["/".join(folder.parts[-2:])] = 100 * float(declined.mean())
     return rates
+
+
+def bundles(workload: Workload, images: Pixels, labels: Labels, foreign: tuple[Path, ...]) -> dict[str, Any]:
+    """Foreign images, and the other policies."""
+    options, test, work = workload
+    with Classifier(work / "bundle", whole=True) as plain, Classifier(work / "bundle") as auto:
+        whole = plain.classify(images)
+        right = whole.label == labels
+        rates = {
+            "max-softmax": foreign_rates(plain, whole.confidence[right], foreign),
+            "auto": foreign_rates(auto, auto.classify(images[right]).confidence, foreign),
+        }
+    figures: dict[str, Any] = {"foreign": rates}
+    for name, flags in _POLICIES.items():
+        bundle = work / f"{name}-bundle"
+        make("rac-calibrate", work / name, *options, *flags)
+        make("rac-export", bundle, work / name)
+        manifest = Bundle(bundle).manifest
+        with Classifier(bundle) as classifier:
+            result = classifier.classify(images)
+        figures[name] = {
+            "calibration": settings_of(manifest),
+            "quality": measure(result, labels, whole.label, manifest.plan.exit_ops(manifest.whole)),
+            "speed_up": bench(bundle, test, "--threads", 1, "--limit", 512)["speed_up"],
+        }
+    return figures
 
 
 def small_net(folders: Folders, run: Run, ops: float, images: Tensor, labels: Tensor) -> dict[str, float]:
@@ -165,7 +187,7 @@ def small_net(folders: Folders, run: Run, ops: float, images: Tensor, labels: Te
 def main(foreign: tuple[Path, ...], **places: Path) -> None:
     """Run reference.py for vgg16-cifar10 first."""
     folders = Folders(**places)
-    options, test, work = folders.workload("vgg16-cifar10")
+    _, test, work = workload = folders.workload("vgg16-cifar10")
     run = Run.load(work / "run")
     pixels, labels = load_images(test, run.manifest)
     tensors = torch.from_numpy(pixels), torch.from_numpy(labels)
@@ -175,18 +197,7 @@ def main(foreign: tuple[Path, ...], **places: Path) -> None:
         return {"ablations": search.ablations(), "splits": {n: search.splits(n) for n in (300, 1000, 5000)}}
 
     figures = once(work / "searches.json", searches)
-    figures["foreign"] = once(
-        work / "foreign.json", lambda: foreign_rates(work / "bundle", pixels, labels, foreign)
-    )
-    for name, flags in _POLICIES.items():
-        bundle = work / f"{name}-bundle"
-        make("rac-calibrate", work / name, *options, *flags)
-        make("rac-export", bundle, work / name)
-        figures[name] = {
-            "calibration": settings_of(Bundle(bundle).manifest),
-            "quality": bench(bundle, test, "--batch", 64)["quality"],
-            "speed_up": bench(bundle, test, "--threads", 1, "--limit", 512)["speed_up"],
-        }
+    figures |= once(work / "bundles.json", lambda: bundles(workload, pixels, labels, foreign))
     ops = figures["ablations"]["+".join(KINDS)]["quality"]["ops"]
     figures["small net"] = once(work / "small-net.json", lambda: small_net(folders, run, ops, *tensors))
     write_file(RESULTS / "policies.json", to_json(figures))

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import settings
 
 from rac_benchmarks.demo import write_images
+from rac_calibration import teaching
 from rac_calibration.cli import main as calibrate
 from rac_calibration.run import Run
 from rac_export.cli import main as export
@@ -35,6 +36,14 @@ def pytest_runtest_setup(item):
         pytest.skip("no CUDA GPU")
     if item.get_closest_marker("no_gpu") and has_gpu():
         pytest.skip("checks what happens with no GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def short_training():
+    """Plans a fraction of the usual training. A short time budget would tie results to the clock."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(teaching, "_MACS_PER_SECOND", teaching._MACS_PER_SECOND / 37.5)
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -124,13 +133,13 @@ def mac_costs(work):
 @pytest.fixture(scope="session")
 def auto_folder(work, source, mac_costs):
     options = ["--cost-profile", mac_costs, "--max-accuracy-drop", 3]
-    succeeds(calibrate, *source, *options, "--time-budget", "40s", "-o", work / "auto")
+    succeeds(calibrate, *source, *options, "-o", work / "auto")
     return work / "auto"
 
 
 @pytest.fixture(scope="session")
 def compound_folder(work, source):
-    succeeds(calibrate, *source, "--unguarded", "--time-budget", 1, "-o", work / "compound")
+    succeeds(calibrate, *source, "--unguarded", "--time-budget", 37.5, "-o", work / "compound")
     return work / "compound"
 
 

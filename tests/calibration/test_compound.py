@@ -126,7 +126,7 @@ def test_any_order_that_streams_allow_routes_alike(compound, compound_bundle, im
 
 def test_the_guard_loses_no_accuracy_and_the_tables_are_printed(source, compound, tmp_path):
     output = succeeds(
-        main, *source, "--policy", "compound", "--time-budget", "1m", "-o", tmp_path / "run"
+        main, *source, "--policy", "compound", "--time-budget", "37.5m", "-o", tmp_path / "run"
     ).stdout
     guarded = Run.load(tmp_path / "run").comparison
     assert guarded.ours.accuracy >= guarded.whole.accuracy

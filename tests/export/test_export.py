@@ -107,12 +107,10 @@ def test_nvidia_s_builder_builds_every_part(trt_bundle, images, expected):
         Classifier(trt_bundle, "cuda", max_batch=9)
 
 
-@pytest.mark.parametrize("source", ["auto_bundle", "compound_bundle"])
-def test_nvidia_s_builder_builds_the_other_policies_parts(source, request, tmp_path):
+@pytest.mark.parametrize("name", ["auto_bundle", "compound_bundle"])
+def test_nvidia_s_builder_builds_the_other_policies_parts(name, request, tmp_path):
     pytest.importorskip("tensorrt_rtx")
-    succeeds(
-        main, request.getfixturevalue(source), "--engine", "trt", "--max-batch", 8, "-o", tmp_path / "trt"
-    )
+    succeeds(main, request.getfixturevalue(name), "--engine", "trt", "--max-batch", 8, "-o", tmp_path / "trt")
     stored = Bundle(tmp_path / "trt")
     assert all(len(stored.read(f"parts/{part.name}.engine")) > 1000 for part in stored.manifest.parts)
 

@@ -6,7 +6,7 @@ import pytest
 
 from rac_runtime import Classifier, RacError
 from rac_runtime.commands import command
-from rac_runtime.storage import StoredFolder, writing_folder
+from rac_runtime.storage import FORMAT_VERSION, StoredFolder, writing_folder
 from tests.support import contents, invoke, rewrite
 
 
@@ -96,7 +96,7 @@ def edit_manifest(folder, change):
         (lambda b: (b / "parts/whole.onnx").unlink(), "whole.onnx is missing"),
         (lambda b: (b / "parts/bank1.onnx").write_bytes(b""), "bank1.onnx does not match its checksum"),
         (lambda b: (b / "manifest.json").write_text("{}"), "manifest.json does not match its checksum"),
-        (lambda b: edit_index(b, lambda i: i.update(version=2)), "upgrade rac-edge"),
+        (lambda b: edit_index(b, lambda i: i.update(version=FORMAT_VERSION + 1)), "upgrade rac-edge"),
         (lambda b: edit_index(b, lambda i: i["sha256"].update({"../x": ""})), "points outside"),
         (lambda b: rewrite(b, "parts/gate0.onnx", b"junk"), "cannot load part gate0"),
         (lambda b: edit_manifest(b, lambda m: m["plan"]["stages"].reverse()), "nothing before part"),
