@@ -56,6 +56,17 @@ def find_anchors(confusion: Tensor, theta: float = THETA, most: int = MAX_ANCHOR
     ]
 
 
+def _others_drawn(images_per_class: int) -> int:
+    return max(2, _OTHERS_PER_OWN * images_per_class)
+
+
+def even_odds(labels: Tensor, anchor: int) -> float:
+    """The output at which a filter's anchor is as likely as not. It trained on too few other images."""
+    own = int((labels == anchor).sum())
+    thinning = max(1.0, (len(labels) - own) / _others_drawn(own))
+    return thinning / (1 + thinning)
+
+
 def learn_classes(
     job: Job, classes: tuple[int, ...], *, mirror: bool, allowance: Allowance, title: str
 ) -> SmallNet:
@@ -69,7 +80,7 @@ def learn_classes(
     def draw(epoch: int) -> list[int]:
         """Other classes would swamp these, so each epoch takes a fresh sample of them."""
         random = np.random.default_rng(epoch)
-        sample = random.permutation(others)[: max(2, _OTHERS_PER_OWN * len(own) // len(classes))]
+        sample = random.permutation(others)[: _others_drawn(len(own) // len(classes))]
         order: list[int] = random.permutation(np.concatenate([own, sample])).tolist()
         return order
 

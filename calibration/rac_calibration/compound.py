@@ -7,7 +7,15 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from rac_calibration.anchors import MAX_ANCHORS, THETA, Anchor, confusion_matrix, find_anchors, learn_classes
+from rac_calibration.anchors import (
+    MAX_ANCHORS,
+    THETA,
+    Anchor,
+    confusion_matrix,
+    even_odds,
+    find_anchors,
+    learn_classes,
+)
 from rac_calibration.capture import capture
 from rac_calibration.fusion import Fusion
 from rac_calibration.gates import ArgmaxGate, SoftmaxGate
@@ -20,7 +28,6 @@ from rac_runtime import RacError
 from rac_runtime.errors import log
 from rac_runtime.plan import ACTION, IMAGES, LABEL, TensorSpec, Threshold
 
-_PUBLISHED_THRESHOLD = 0.5
 _THRESHOLDS = torch.linspace(0, 10, 51).sigmoid().tolist()
 _FEWEST_ANSWERS = 5
 _NET_SHARE = 0.02  # of the time budget
@@ -48,7 +55,7 @@ class _Pair:
     """The filter's, on the validation images."""
     logits: Tensor
     """The specialist's, likewise."""
-    threshold: float = _PUBLISHED_THRESHOLD
+    threshold: float
 
     @property
     def fired(self) -> Tensor:
@@ -57,7 +64,7 @@ class _Pair:
 
 @dataclass(frozen=True)
 class CompoundPolicy:
-    """`theta` is in percent of an anchor's images. `unguarded` keeps every pair, firing at one half."""
+    """`theta` is in percent of an anchor's images. `unguarded` keeps every pair, firing at even odds."""
 
     max_anchors: int = MAX_ANCHORS
     theta: float = THETA
@@ -135,6 +142,7 @@ def _train_pair(job: Job, anchor: Anchor, mirror: bool, budget: Budget, share: f
         parameter_count(finder) + parameter_count(expert),
         outputs_of(filter_graph, trunk_batches(job.validation, "filter"), torch.zeros(1)),
         outputs_of(specialist, trunk_batches(job.validation, "specialist")),
+        even_odds(job.training.labels, label),
     )
 
 
