@@ -124,13 +124,13 @@ def test_any_order_that_streams_allow_routes_alike(compound, compound_bundle, im
     assert result.same_decision(Result(*compound.decide(images[:100]))).all()
 
 
-def test_the_guard_loses_no_accuracy_and_the_tables_are_printed(source, compound, tmp_path):
+def test_the_guard_loses_no_accuracy_and_the_tables_are_printed(source, tmp_path):
     output = succeeds(
         main, *source, "--policy", "compound", "--time-budget", "37.5m", "-o", tmp_path / "run"
     ).stdout
     guarded = Run.load(tmp_path / "run").comparison
     assert guarded.ours.accuracy >= guarded.whole.accuracy
-    assert guarded.ours.early <= compound.comparison.ours.early
+    assert guarded.ours.early > 0, "a guard that drops every pair shows nothing"
     assert all(word in output for word in ("II.", "III.", "IV.", "efficiency", "answered by specialists"))
 
 
