@@ -52,7 +52,7 @@ class SmallNet(nn.Module):
         """`image` is a batch of one."""
         with FlopCounterMode(display=False) as counter, torch.no_grad():
             self.eval()(image)
-        return counter.get_total_flops() / 2
+        return float(counter.get_total_flops()) / 2
 
 
 class Mirrored(nn.Module):
