@@ -1,28 +1,37 @@
 """One small model, really trained, calibrated and exported once for all tests."""
 
 import shutil
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
 
 import numpy as np
 import pytest
 from hypothesis import settings
 
 from rac_benchmarks.demo import write_images
-from rac_calibration import teaching
 from rac_calibration.cli import main as calibrate
-from rac_calibration.run import Run
 from rac_export.cli import main as export
-from rac_runtime import RacError
-from rac_runtime.cuda_device import CudaDevice
+from rac_runtime import RacError, Result
+from rac_runtime.bundle import Bundle
 from rac_runtime.folders import image_files
+from rac_runtime.gpu.device import CudaDevice
 from rac_training.cli import main as train
 from tests.support import succeeds
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
 
-MODEL = "tests.support:SmallNet"
+pytest_plugins = ["tests.simulation.fixtures"]
+
+MODEL = "tests.models:SmallNet"
 
 
+def pytest_addoption(parser):
+    parser.addoption("--work", type=Path, help="keep the trained model and its bundle here, or reuse them")
+
+
+@cache
 def has_gpu():
     try:
         CudaDevice().close()
@@ -42,59 +51,56 @@ def pytest_runtest_setup(item):
 def short_training():
     """Plans a fraction of the usual training. A short time budget would tie results to the clock."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(teaching, "_MACS_PER_SECOND", teaching._MACS_PER_SECOND / 37.5)
+        if find_spec("torch"):
+            from rac_calibration import teaching
+
+            patch.setattr(teaching, "_MACS_PER_SECOND", teaching._MACS_PER_SECOND / 37.5)
         yield
 
 
 @pytest.fixture(scope="session")
-def work(tmp_path_factory):
-    return tmp_path_factory.mktemp("work")
+def work(tmp_path_factory, pytestconfig):
+    return (pytestconfig.getoption("work") or tmp_path_factory.mktemp("work")).resolve()
+
+
+def made(path, command, *arguments):
+    if not path.exists():
+        succeeds(command, *arguments, "-o", path)
+    return path
 
 
 @pytest.fixture(scope="session")
 def data(work):
-    write_images(work / "data", per_class=150)
+    if not (work / "data").exists():
+        write_images(work / "data", per_class=150)
     return work / "data"
 
 
 @pytest.fixture(scope="session")
 def weights(work, data):
-    path = work / "trunk.safetensors"
     recipe = ["--size", 16, "--epochs", 6, "--batch", 32, "--val-fraction", 0.2, "--learning-rate", 0.05]
-    succeeds(train, "--model", MODEL, "--data", data / "train", *recipe, "-o", path)
-    return path
+    return made(work / "trunk.safetensors", train, "--model", MODEL, "--data", data / "train", *recipe)
 
 
 @pytest.fixture(scope="session")
 def run_folder(work, data, weights):
     """Three banks, cut inside a residual block and before a concatenation, so two tensors cross twice."""
     source = ["--model", MODEL, "--weights", weights, "--data", data / "train"]
-    succeeds(
-        calibrate,
-        *source,
-        "--policy",
-        "rac",
-        "--layers",
-        "3,4,6",
-        "-k",
-        8,
-        "--delta",
-        0.6,
-        "-o",
-        work / "run",
+    return made(
+        work / "run", calibrate, *source, "--policy", "rac", "--layers", "3,4,6", "-k", 8, "--delta", 0.6
     )
-    return work / "run"
 
 
 @pytest.fixture(scope="session")
 def run(run_folder):
+    from rac_calibration.run import Run
+
     return Run.load(run_folder)
 
 
 @pytest.fixture(scope="session")
 def bundle(work, run_folder):
-    succeeds(export, run_folder, "--engine", "onnx", "--precision", "fp32", "-o", work / "bundle")
-    return work / "bundle"
+    return made(work / "bundle", export, run_folder, "--engine", "onnx", "--precision", "fp32")
 
 
 @pytest.fixture
@@ -103,15 +109,19 @@ def bundle_copy(bundle, tmp_path):
 
 
 @pytest.fixture(scope="session")
-def images(data, run):
+def images(data, bundle):
     """The 1,000 test images, preprocessed and shuffled."""
-    pixels = np.stack([run.manifest.preprocessing.prepare(path) for path in image_files(data / "test")])
+    preprocessing = Bundle(bundle).manifest.preprocessing
+    pixels = np.stack([preprocessing.prepare(path) for path in image_files(data / "test")])
     return np.random.default_rng(0).permutation(pixels)
 
 
 @pytest.fixture(scope="session")
-def expected(run, images):
-    result = run.decide(images)
+def expected(work, images, request):
+    """PyTorch's decisions."""
+    if not (work / "expected.npz").exists():
+        np.savez(work / "expected.npz", **request.getfixturevalue("run").decide(images)._asdict())
+    result = Result(**np.load(work / "expected.npz"))
     assert len(set(zip(result.exit, result.decided, strict=True))) == 4, "every branch of the rule must occur"
     return result
 
@@ -133,23 +143,19 @@ def mac_costs(work):
 @pytest.fixture(scope="session")
 def auto_folder(work, source, mac_costs):
     options = ["--cost-profile", mac_costs, "--max-accuracy-drop", 3]
-    succeeds(calibrate, *source, *options, "-o", work / "auto")
-    return work / "auto"
+    return made(work / "auto", calibrate, *source, *options)
 
 
 @pytest.fixture(scope="session")
 def compound_folder(work, source):
-    succeeds(calibrate, *source, "--unguarded", "--time-budget", 37.5, "-o", work / "compound")
-    return work / "compound"
+    return made(work / "compound", calibrate, *source, "--unguarded", "--time-budget", 37.5)
 
 
 @pytest.fixture(scope="session")
 def auto_bundle(work, auto_folder):
-    succeeds(export, auto_folder, "-o", work / "auto-bundle")
-    return work / "auto-bundle"
+    return made(work / "auto-bundle", export, auto_folder)
 
 
 @pytest.fixture(scope="session")
 def compound_bundle(work, compound_folder):
-    succeeds(export, compound_folder, "-o", work / "compound-bundle")
-    return work / "compound-bundle"
+    return made(work / "compound-bundle", export, compound_folder)

@@ -1,5 +1,3 @@
-from pathlib import Path
-
 import pytest
 
 from rac_calibration.auto import AutoPolicy
@@ -10,8 +8,7 @@ from rac_export.export import export
 from rac_runtime import Classifier
 from rac_runtime.bundle import Bundle
 from rac_runtime.storage import FORMAT_VERSION
-
-STORED = Path(__file__).parent / "stored"
+from tests.support import STORED
 
 
 @pytest.mark.parametrize("name", [*(f"version{n + 1}" for n in range(FORMAT_VERSION)), "version2-compound"])

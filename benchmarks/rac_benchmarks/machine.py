@@ -7,7 +7,7 @@ from contextlib import closing
 from importlib.metadata import distributions
 from pathlib import Path
 
-from rac_runtime.cuda_device import CudaDevice
+from rac_runtime.gpu.device import CudaDevice
 
 _CPU_INFO = Path("/proc/cpuinfo")
 _PACKAGES = re.compile(r"rac.edge|numpy|onnxruntime(.gpu)?|tensorrt(.rtx)?|cuda.bindings|torch")

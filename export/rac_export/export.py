@@ -10,8 +10,8 @@ from rac_export.agreement import check_decisions
 from rac_export.tensorrt_build import EngineBuilder
 from rac_runtime import Classifier, RacError
 from rac_runtime.bundle import DEFAULT_BATCH, MANIFEST, REFERENCE, Bundle, Manifest, pack_arrays, part_file
-from rac_runtime.cuda_device import CudaDevice
 from rac_runtime.errors import log
+from rac_runtime.gpu.device import CudaDevice
 from rac_runtime.storage import FolderDraft, stored_kind, to_json, writing_folder
 
 if TYPE_CHECKING:

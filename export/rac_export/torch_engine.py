@@ -15,6 +15,9 @@ from rac_runtime.plan import Part
 
 
 class TorchEngine:
+    capturable = True
+    scratch_bytes = 0
+
     def __init__(self, bundle: Bundle, part: Part, placement: Placement) -> None:
         if part_file(part, "json") not in bundle.checksums:
             raise RacError(
@@ -25,14 +28,21 @@ class TorchEngine:
         self._part = part
         self._graph = read_graph(bundle, part).to("cuda:0")
         self._stream = torch.cuda.ExternalStream(placement.stream, device=0)
+        # A graph goes on using what was allocated while it was recorded, so nothing else may be given that.
+        self._memory = torch.cuda.MemPool()
         torch.cuda.synchronize(0)  # the weights went up on another stream
 
-    def bind(self, buffers: Mapping[str, Buffer]) -> Launch:
+    def bind(self, buffers: Mapping[str, Buffer], scratch: int) -> Launch:
         inputs = [_view(buffers[name]) for name in self._part.inputs]
         outputs = [_view(buffers[name]) for name in self._part.outputs]
 
         def launch() -> None:
-            with torch.cuda.stream(self._stream), torch.device("cuda:0"), _true_float32():
+            with (
+                torch.cuda.stream(self._stream),
+                torch.cuda.use_mem_pool(self._memory, 0),
+                torch.device("cuda:0"),
+                _true_float32(),
+            ):
                 for output, value in zip(outputs, self._graph(*inputs), strict=True):
                     output.copy_(value)
 

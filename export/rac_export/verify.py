@@ -34,7 +34,7 @@ def _check_parts(run: Run, bundle: Bundle, plan: Plan, images: Pixels) -> None:
         for batch in _PART_BATCHES:
             arrays = {name: values[name][:batch] for name in part.inputs}
             arrays |= {name: np.full_like(values[name][:batch], math.nan) for name in part.outputs}
-            engine.bind({name: Buffer(a.ctypes.data, a.shape, a.dtype) for name, a in arrays.items()})()
+            engine.bind({name: Buffer(a.ctypes.data, a.shape, a.dtype) for name, a in arrays.items()}, 0)()
             for name in part.outputs:
                 # A tie may fall either way, so labels are left to the check of many decisions.
                 columns = CONFIDENCE if name in verdicts else slice(None)

@@ -17,12 +17,24 @@ MANIFEST = "manifest.json"
 REFERENCE = "reference.npz"
 MAX_BATCH = 4096
 DEFAULT_BATCH = 64
+Precision = Literal["fp32", "fp16", "int8"]
+
+
+class Gpu(msgspec.Struct, frozen=True):
+    name: str
+    compute_capability: str
+
+    def __str__(self) -> str:
+        return f"{self.name} (compute capability {self.compute_capability})"
 
 
 class TensorRtBuild(msgspec.Struct, frozen=True):
     library: Literal["tensorrt", "tensorrt_rtx"]
     version: str
     max_batch: Annotated[int, msgspec.Meta(ge=1)]
+    system: str | None = None
+    gpu: Gpu | None = None
+    """None for TensorRT-RTX, whose engines suit many GPUs."""
 
 
 class Manifest(msgspec.Struct, frozen=True):
@@ -33,7 +45,7 @@ class Manifest(msgspec.Struct, frozen=True):
     """The unsplit model as a plan of one part, to measure against."""
     calibration: dict[str, Any]
     """What the policy chose and measured. Nothing runs on it."""
-    precision: Literal["fp32"] = "fp32"
+    precision: Precision = "fp32"
     engine: str = "onnx"
     """The default engine on a GPU."""
     tensorrt: TensorRtBuild | None = None

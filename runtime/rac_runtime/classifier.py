@@ -5,19 +5,20 @@ import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import numpy as np
 
 from rac_runtime.bundle import DEFAULT_BATCH, MAX_BATCH, Bundle
 from rac_runtime.cpu import CpuExecutor
-from rac_runtime.cuda import CudaExecutor
-from rac_runtime.cuda_device import CudaDevice, is_jetson
 from rac_runtime.engines import engine_named
 from rac_runtime.errors import RacError
+from rac_runtime.gpu.arrays import CudaArray, DeviceImages
+from rac_runtime.gpu.device import is_jetson
+from rac_runtime.gpu.executor import GpuExecutor
 from rac_runtime.images import ImageSource, Pixels, check_pixels
 from rac_runtime.plan import OperatingPoint, Result
-from rac_runtime.scheduler import Executor, Scheduler
+from rac_runtime.scheduler import Executor, Images, Scheduler
 
 Item = TypeVar("Item")
 
@@ -28,7 +29,8 @@ class Classifier:
     `device` is "cpu", "cuda" or "jetson". `engine` is "onnx", "trt" or "torch"; by default ONNX Runtime
     on the CPU, and on a GPU the engine that the bundle was exported for. `threads` defaults to one per
     core. Inputs longer than `max_batch` run in pieces. `point` names an operating point, and `thresholds`
-    changes single values of it. `whole` runs the unsplit model, for comparison.
+    changes single values of it. `whole` runs the unsplit model, for comparison. On a GPU, `schedule` insists
+    on "conditional", "stages" or "streams"; by default it is the first of those that works.
     """
 
     def __init__(
@@ -42,6 +44,7 @@ class Classifier:
         point: str | None = None,
         thresholds: Mapping[str, float] | None = None,
         whole: bool = False,
+        schedule: str | None = None,
     ) -> None:
         stored = Bundle(bundle)
         manifest = stored.manifest
@@ -57,13 +60,14 @@ class Classifier:
         self._plan = manifest.whole if whole else manifest.plan
         self._lock = threading.Lock()
         self._thresholds: dict[str, float] = {}
-        executor = self._open_executor(stored)
+        executor = self._open_executor(stored, schedule)
+        self.schedule = executor.schedule
         self._scheduler = Scheduler(self._plan, executor, self.max_batch)
         self._release = weakref.finalize(self, executor.close)
         calibrated = {name: threshold.value for name, threshold in self._plan.thresholds.items()}
         self._set({**(calibrated if point is None else self._thresholds_at(point)), **(thresholds or {})})
 
-    def _open_executor(self, bundle: Bundle) -> Executor:
+    def _open_executor(self, bundle: Bundle, schedule: str | None) -> Executor:
         if self.device not in ("cpu", "cuda", "jetson"):
             raise RacError(f"the device must be cpu, cuda or jetson, not {self.device!r}")
         if self.threads < 1:
@@ -72,18 +76,27 @@ class Classifier:
             raise RacError("this machine is not a Jetson: choose the device cuda or cpu")
         engine = engine_named(self.engine)
         if self.device != "cpu":
-            return CudaExecutor(bundle, self._plan, engine, self.max_batch, CudaDevice())
+            return GpuExecutor(bundle, self._plan, engine, self.max_batch, schedule)
+        if schedule:
+            raise RacError("a schedule is for a GPU: choose the device cuda or jetson")
         if self.engine in ("trt", "torch"):
             raise RacError(f"the {self.engine} engine needs a GPU: choose the device cuda or jetson")
         return CpuExecutor(bundle, self._plan, engine, self.max_batch, self.threads)
 
-    def classify(self, images: ImageSource | Iterable[ImageSource]) -> Result:
-        """Takes uint8 RGB arrays (NHWC or HWC), paths or PIL images: one, or an iterable of them."""
+    def classify(
+        self, images: ImageSource | Iterable[ImageSource] | CudaArray, *, stream: object = None
+    ) -> Result:
+        """Takes uint8 RGB arrays (NHWC or HWC), paths or PIL images: one, or an iterable of them.
+
+        An array on the GPU must have the model's size. It is read after the work queued on `stream`.
+        """
         if isinstance(images, np.ndarray):
             check_pixels(images, dimensions=(3, 4))
             images = images[None] if images.ndim == 3 else images
             if images.shape[1:] == self.preprocessing.shape:
                 return self._run(images)
+        elif hasattr(images, "__cuda_array_interface__"):
+            return self._run(DeviceImages.of(cast(CudaArray, images), self.preprocessing.shape, stream))
         elif isinstance(images, str | bytes) or not isinstance(images, Iterable):
             images = [images]
         prepared = map(self.preprocessing.prepare, images)
@@ -143,7 +156,7 @@ class Classifier:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _run(self, images: Pixels) -> Result:
+    def _run(self, images: Images) -> Result:
         with self._lock:
             return self._open_scheduler().run(images)
 

@@ -45,6 +45,16 @@ class Result(NamedTuple):
         return cls(verdicts[:, LABEL].astype(np.int64), decided, verdicts[:, CONFIDENCE], exits)
 
     @classmethod
+    def of_one(cls, verdict: Sequence[float], stage: int) -> "Result":
+        """As `from_verdicts`, in a third of the time, which counts when one image takes 100 microseconds."""
+        return cls(
+            np.array([verdict[LABEL]], np.int64),
+            np.array([verdict[ACTION] == Action.ANSWER]),
+            np.array([verdict[CONFIDENCE]], np.float32),
+            np.array([stage], np.int64),
+        )
+
+    @classmethod
     def join(cls, results: Sequence["Result"]) -> "Result":
         return cls(*(np.concatenate(column) for column in zip(*results, strict=True)))
 
@@ -57,7 +67,7 @@ class TensorSpec(Struct, frozen=True):
     """One image's share of a tensor: the batch dimension comes first and is left out."""
 
     shape: tuple[Positive, ...]
-    dtype: Literal["uint8", "float32"] = "float32"
+    dtype: Literal["uint8", "int8", "float16", "float32"] = "float32"
 
 
 class Threshold(Struct, frozen=True):

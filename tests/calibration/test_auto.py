@@ -21,7 +21,8 @@ from rac_runtime.costs import CostProfile
 from rac_runtime.folders import labelled_files
 from rac_runtime.quality import measure
 from rac_training.weights import load_weights, read_record
-from tests.support import SmallNet, contents, error_of, succeeds
+from tests.models import SmallNet
+from tests.support import contents, error_of, succeeds
 
 
 @pytest.fixture(scope="module")

@@ -16,7 +16,8 @@ from rac_runtime.folders import labelled_files
 from rac_runtime.quality import measure
 from rac_training.weights import load_weights, read_record
 from tests.conftest import MODEL
-from tests.support import SmallNet, contents, error_of, succeeds
+from tests.models import SmallNet
+from tests.support import contents, error_of, succeeds
 
 
 @pytest.fixture
@@ -79,7 +80,7 @@ def test_the_table_describes_the_stored_plan(run):
         ({"--model": None}, "--model is required"),
         ({"--model": "vgg16"}, "do not fit the model"),
         ({"--model": "nowhere.py:net"}, "no model file"),
-        ({"--model": "tests.support:Absent"}, "has no attribute 'Absent'"),
+        ({"--model": "tests.models:Absent"}, "has no attribute 'Absent'"),
         ({"--weights": "nowhere.pt"}, "no weights file"),
         ({"--data": "nowhere"}, "no folder nowhere"),
         ({"--std": None}, "give --std"),

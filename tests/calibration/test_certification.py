@@ -13,7 +13,7 @@ from rac_calibration.pool import TRUNK, Candidate, Pool
 from rac_calibration.targets import Guarantees
 from rac_runtime import RacError
 from rac_runtime.costs import CostProfile
-from tests.support import SmallNet, trunk_of
+from tests.models import SmallNet, trunk_of
 
 MACS_ONLY = CostProfile("test", 0, 1, 0)
 

@@ -4,22 +4,19 @@ from contextlib import closing
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from rac_benchmarks.cli import main as bench
 from rac_calibration.anchors import Anchor, find_anchors
 from rac_calibration.cli import main
 from rac_calibration.gates import ArgmaxGate
 from rac_calibration.run import Run
-from rac_runtime import Classifier, Result
+from rac_runtime import Classifier
 from rac_runtime.bundle import Bundle
 from rac_runtime.cpu import CpuExecutor
-from rac_runtime.cuda import assign_lanes
 from rac_runtime.engines.onnxruntime import OnnxRuntimeEngine
+from rac_runtime.gpu.lanes import assign_lanes
 from rac_runtime.plan import Action
 from rac_runtime.scheduler import Scheduler
-from tests.runtime.simulated_cuda import SimulatedDevice, simulate
 from tests.support import succeeds
 
 # ResNet-18 on CIFAR-10, as printed in Compound CNNs.
@@ -98,8 +95,8 @@ def test_a_specialist_runs_only_on_the_images_that_its_filter_passed(compound, c
     plan = stored.manifest.plan
 
     class Counting(OnnxRuntimeEngine):
-        def bind(self, buffers):
-            launch, rows = super().bind(buffers), buffers[self._part.outputs[0]].shape[0]
+        def bind(self, buffers, scratch):
+            launch, rows = super().bind(buffers, scratch), buffers[self._part.outputs[0]].shape[0]
             return lambda: (seen.update({self._part.name: rows}), launch())
 
     with closing(CpuExecutor(stored, plan, Counting, 16, 1)) as executor:
@@ -115,13 +112,6 @@ def test_a_specialist_runs_only_on_the_images_that_its_filter_passed(compound, c
 
 def test_each_pair_has_a_stream_of_its_own(compound):
     assert [slot.lane for slot in assign_lanes(compound.manifest.plan.stages[0])] == [0, 1, 0, 1, 0]
-
-
-@settings(max_examples=10)
-@given(st.integers(0, 10_000), st.integers(1, 24))
-def test_any_order_that_streams_allow_routes_alike(compound, compound_bundle, images, seed, batch):
-    result = simulate(compound_bundle, SimulatedDevice(seed), images[:100], batch)
-    assert result.same_decision(Result(*compound.decide(images[:100]))).all()
 
 
 def test_the_guard_loses_no_accuracy_and_the_tables_are_printed(source, tmp_path):

@@ -9,7 +9,7 @@ from rac_calibration.capture import capture
 from rac_calibration.relevance import propagate, relevance_matrices
 from rac_runtime import RacError
 from rac_runtime.plan import TensorSpec
-from tests.support import SmallNet, random_images, scrambled, trunk_of
+from tests.models import SmallNet, random_images, scrambled, trunk_of
 
 
 class Function(nn.Module):

@@ -12,7 +12,7 @@ from rac_calibration.relevance import propagate
 from rac_runtime import Preprocessing, RacError
 from rac_training.architectures import ARCHITECTURES
 from rac_training.normalise import Normalise
-from tests.support import PIXELS, SmallNet, random_images, scrambled, trunk_of
+from tests.models import PIXELS, SmallNet, random_images, scrambled, trunk_of
 
 
 @pytest.fixture(scope="module")

@@ -36,8 +36,8 @@ def test_an_image_s_result_does_not_depend_on_its_company(classifier, images, ex
 def test_later_segments_run_only_on_images_that_go_on(bundle, images, expected, monkeypatch):
     bind, calls = OnnxRuntimeEngine.bind, []
 
-    def counting(self, buffers):
-        launch = bind(self, buffers)
+    def counting(self, buffers, scratch):
+        launch = bind(self, buffers, scratch)
         return lambda: calls.append((self._part.name, buffers[self._part.outputs[0]].shape[0])) or launch()
 
     monkeypatch.setattr(OnnxRuntimeEngine, "bind", counting)

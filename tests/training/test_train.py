@@ -15,7 +15,8 @@ from rac_training.datasets import LabelledImages
 from rac_training.loop import Checkpoint
 from rac_training.trunk import augment
 from rac_training.weights import read_record
-from tests.support import error_of, invoke, random_images, succeeds
+from tests.models import random_images
+from tests.support import error_of, invoke, succeeds
 
 
 @pytest.fixture

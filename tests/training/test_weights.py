@@ -5,7 +5,7 @@ from torch import nn
 
 from rac_runtime import RacError
 from rac_training.weights import load_weights
-from tests.support import SmallNet, scrambled
+from tests.models import SmallNet, scrambled
 
 
 @pytest.fixture

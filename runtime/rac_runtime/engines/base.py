@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from rac_runtime.bundle import Bundle
-from rac_runtime.plan import Part
+from rac_runtime.bundle import Bundle, Gpu
+from rac_runtime.plan import Part, Plan
 
 Launch = Callable[[], object]
 
@@ -24,14 +24,24 @@ class Buffer(NamedTuple):
 class Placement:
     stream: int | None = None
     """The CUDA stream to queue work on, or None for the CPU."""
+    gpu: Gpu | None = None
     threads: int = 1
     alone: bool = False
     """No other part shares the cores, so idle threads may spin."""
 
 
 class Engine(Protocol):
-    def bind(self, buffers: Mapping[str, Buffer]) -> Launch:
+    capturable: bool
+    """Whether its launches can be recorded in a CUDA graph, once each has run."""
+    scratch_bytes: int
+    """GPU memory that it needs only while it runs."""
+
+    def bind(self, buffers: Mapping[str, Buffer], scratch: int) -> Launch:
         """A call that runs the part on these inputs and outputs. On a GPU it only queues the work."""
 
 
 EngineFactory = Callable[[Bundle, Part, Placement], Engine]
+
+
+def buffers_of(plan: Plan, part: Part, addresses: Mapping[str, int], batch: int) -> dict[str, Buffer]:
+    return {name: Buffer(addresses[name], *plan.layout(name, batch)) for name in part.inputs + part.outputs}

@@ -14,6 +14,9 @@ _ERRORS_ONLY = 3
 
 
 class OnnxRuntimeEngine:
+    capturable = False  # it copies shapes up from host memory that a replay would find freed
+    scratch_bytes = 0
+
     def __init__(self, bundle: Bundle, part: Part, placement: Placement) -> None:
         ort = require("onnxruntime")
         options = ort.SessionOptions()
@@ -42,7 +45,7 @@ class OnnxRuntimeEngine:
         if placement.stream is not None and _CUDA not in self._session.get_providers():
             raise RacError("ONNX Runtime could not start its CUDA provider: check CUDA and cuDNN")
 
-    def bind(self, buffers: Mapping[str, Buffer]) -> Launch:
+    def bind(self, buffers: Mapping[str, Buffer], scratch: int) -> Launch:
         binding = self._session.io_binding()
         for names, bind in (
             (self._part.inputs, binding.bind_input),
