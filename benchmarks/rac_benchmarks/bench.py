@@ -1,55 +1,44 @@
 """Times a bundle and its whole model in turns, on the same real images."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
+from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from msgspec import Struct
 
 from rac_benchmarks.contender import Contender
+from rac_benchmarks.energy import NoSensor, Sensor, find_sensor
 from rac_benchmarks.machine import describe_machine
-from rac_runtime import RacError, Result
-from rac_runtime.bundle import Bundle
+from rac_benchmarks.report import Report, Speed, Sustained, hardware
+from rac_runtime import Classifier, RacError, Result
+from rac_runtime.bundle import Bundle, Manifest, part_file
 from rac_runtime.classifier import batched
 from rac_runtime.costs import CostProfile
-from rac_runtime.folders import labelled_files
-from rac_runtime.quality import Comparison, compare, format_table, quality_table
-from rac_runtime.summary import compound_tables
+from rac_runtime.folders import Sample, labelled_files
+from rac_runtime.gpu.device import is_jetson
+from rac_runtime.images import Pixels
+from rac_runtime.quality import compare
 
-# Turns are long enough for warm caches, and short enough that a drifting machine slows both alike.
-_IMAGES_PER_TURN = 256
-_BYTES_PER_TURN = 8 << 20
-
-
-class Speed(Struct, frozen=True):
-    """Latencies are per call, of a full batch."""
-
-    mean_ms: float
-    p50_ms: float
-    p90_ms: float
-    p99_ms: float
-    images_per_second: float
-    peak_memory_mb: float | None
+ALL = "all"
+# Turns are long enough for warm caches, and short enough that a drifting machine slows all alike.
+_IMAGES_PER_TURN = 128
+_BYTES_PER_TURN = 4 << 20
+_SUSTAINED_SECONDS = 2.0
+_SUSTAINED_BYTES = 256 << 20
+_CPU_PACKAGES = {"onnx": "onnxruntime", "openvino": "openvino", "torch": "torch"}
 
 
-class Report(Struct, frozen=True):
-    device: str
-    engine: str
-    precision: str
-    threads: int
-    batch: int
-    point: str | None
-    thresholds: dict[str, float]
-    speed_up: float
-    ours: Speed
-    whole: Speed
-    quality: Comparison
-    cost_profile: CostProfile
-    calibration: dict[str, Any]
-    machine: dict[str, str]
+def shuffled_samples(data: Path, manifest: Manifest, limit: int | None) -> list[Sample]:
+    """In a fixed order that mixes the classes."""
+    files = labelled_files(data, manifest.classes)
+    return [files[i] for i in np.random.default_rng(0).permutation(len(files))[:limit]]
+
+
+def pixels_of(samples: Sequence[Sample], manifest: Manifest) -> Pixels:
+    return np.stack([manifest.preprocessing.prepare(path) for path, _ in samples])
 
 
 def benchmark(
@@ -58,49 +47,68 @@ def benchmark(
     *,
     device: str = "cpu",
     engine: str | None = None,
+    schedule: str | None = None,
     threads: int | None = None,
     batch: int = 1,
     limit: int | None = None,
     point: str | None = None,
     thresholds: Mapping[str, float] | None = None,
+    with_costs: bool = False,
 ) -> Report:
-    """Decoding is not timed. Images go in a fixed shuffled order, so that batches mix the classes."""
-    manifest = Bundle(bundle).manifest
-    files = labelled_files(data, manifest.classes)
-    samples = [files[i] for i in np.random.default_rng(0).permutation(len(files))[:limit]]
+    """Decoding is not timed. The engine "all" is each that is installed, and the fastest counts."""
+    stored = Bundle(bundle)
+    manifest = stored.manifest
+    samples = shuffled_samples(data, manifest, limit)
     if len(samples) < batch:
         raise RacError(f"a batch of {batch} needs that many images, and there are {len(samples)}")
-    per_turn = min(_IMAGES_PER_TURN, _BYTES_PER_TURN / math.prod(manifest.preprocessing.shape))
-    options = {"device": device, "engine": engine, "threads": threads, "max_batch": batch}
-    results: tuple[list[Result], list[Result]] = ([], [])
-    seconds: tuple[list[float], list[float]] = ([], [])
-    stage_seconds: list[float] = []
+    installed, absent = _engines(stored, device)
     with ExitStack() as stack:
-        contenders = [
-            stack.enter_context(closing(Contender(bundle, **options, **own)))
-            for own in ({"point": point, "thresholds": thresholds}, {"whole": True})
-        ]
-        for turn, group in enumerate(batched(samples, batch * math.ceil(per_turn / batch))):
-            images = np.stack([manifest.preprocessing.prepare(path) for path, _ in group])
-            for side in (turn % 2, 1 - turn % 2):
-                if not turn:
-                    contenders[side].time(images, batch)  # so that every stage has run before it is timed
-                    stage_seconds += contenders[side].stage_seconds(images, batch)
-                result, times = contenders[side].time(images, batch)
-                results[side].append(result)
-                seconds[side].extend(times[: len(images) // batch])
-        ours, whole = (_speed(s, batch, c.peak_memory_mb()) for s, c in zip(seconds, contenders, strict=True))
 
+        def enter(**own: object) -> Contender:
+            return stack.enter_context(
+                closing(Contender(bundle, device=device, threads=threads, max_batch=batch, **own))
+            )
+
+        chosen = [name for name in installed if name != "torch"] if engine == ALL else [engine]
+        engines = [
+            enter(engine=e, schedule=schedule, point=point, thresholds=thresholds) for e in chosen or [None]
+        ]
+        peers = []
+        for name in dict.fromkeys([engines[0].settings.engine, *installed]):
+            try:
+                peers.append(enter(engine=name, whole=True))
+            except RacError as error:
+                if not peers:
+                    raise
+                absent[name] = str(error)
+        first_turn = _race([*engines, *peers], samples, manifest)
+        speeds = {contender: _speed(contender) for contender in (*engines, *peers)}
+        ours, whole = (
+            min(side, key=lambda contender: speeds[contender].mean_ms) for side in (engines, peers)
+        )
+        machine, settings = describe_machine(device), ours.settings
+        sustained, energy_source = _sustain({"ours": ours, "whole": whole}, samples, manifest, device)
+        costs = None
+        if with_costs:
+            works = [stage.work for stage in (*manifest.plan.stages, *manifest.whole.stages)]
+            setting = (hardware(machine, settings.threads), settings.engine, manifest.precision)
+            target = f"{', '.join(setting)}, batch {batch}"
+            same = next((peer for peer in peers if peer.settings.engine == settings.engine), whole)
+            costs = CostProfile.fitted(
+                target, works, ours.stage_seconds(first_turn) + same.stage_seconds(first_turn)
+            )
+
+    trunk = Result.join(whole.results)
+    if manifest.original:  # accuracy is owed to the user's model, not to its rounded copy
+        with Classifier(bundle, device, threads, engine=settings.engine, whole="fp32") as original:
+            trunk = original.classify(path for path, _ in samples)
     quality = compare(
-        Result.join(results[0]),
-        Result.join(results[1]),
+        Result.join(ours.results),
+        trunk,
         np.array([label for _, label in samples]),
         manifest.plan.exit_ops(manifest.whole),
         manifest.calibration["validation"]["added_parameters"],
     )
-    settings, machine = contenders[0].settings, describe_machine(device)
-    works = [stage.work for stage in (*manifest.plan.stages, *manifest.whole.stages)]
-    target = f"{_hardware(machine, settings.threads)}, {settings.engine}, batch {batch}"
     return Report(
         device=device,
         engine=settings.engine,
@@ -109,42 +117,77 @@ def benchmark(
         batch=batch,
         point=point,
         thresholds=settings.thresholds,
-        speed_up=whole.mean_ms / ours.mean_ms,
-        ours=ours,
-        whole=whole,
+        speed_up=speeds[whole].mean_ms / speeds[ours].mean_ms,
+        ours=speeds[ours],
+        whole=speeds[whole],
+        engines=[speeds[contender] for contender in engines],
+        peers=[speeds[contender] for contender in peers],
+        absent_peers=absent,
+        sustained=sustained,
+        energy_source=energy_source,
         quality=quality,
-        cost_profile=CostProfile.fitted(target, works, stage_seconds),
+        cost_profile=costs,
         calibration=manifest.calibration,
         machine=machine,
     )
 
 
-def _speed(seconds: list[float], batch: int, peak_memory_mb: float | None) -> Speed:
-    mean = float(np.mean(seconds))
-    p50, p90, p99 = (1e3 * np.percentile(seconds, [50, 90, 99])).tolist()
-    return Speed(1e3 * mean, p50, p90, p99, batch / mean, peak_memory_mb)
+def _engines(bundle: Bundle, device: str) -> tuple[list[str], dict[str, str]]:
+    """Those that might run the whole model fastest here, and why an installed one cannot."""
+    if device != "cpu":
+        return ["trt"] * bool(bundle.manifest.tensorrt), {}
+    installed = [name for name, package in _CPU_PACKAGES.items() if find_spec(package)]
+    if "torch" in installed and part_file(bundle.manifest.whole.parts[0], "json") not in bundle.checksums:
+        return installed[:-1], {"torch": "only a bundle exported with --engine torch has parts for it"}
+    return installed, {}
 
 
-def _hardware(machine: Mapping[str, str], threads: int) -> str:
-    return machine.get("gpu") or f"{machine['cpu']}, threads {threads}"
+def _race(contenders: list[Contender], samples: list[Sample], manifest: Manifest) -> Pixels:
+    """Returns the first turn's images."""
+    batch = contenders[0].batch
+    per_turn = min(_IMAGES_PER_TURN, _BYTES_PER_TURN / math.prod(manifest.preprocessing.shape))
+    turns = list(batched(samples, batch * math.ceil(per_turn / batch)))
+    for number, group in enumerate(turns):
+        images = pixels_of(group, manifest)
+        for contender in contenders[:: -1 if number % 2 else 1]:
+            contender.take_turn(images)
+    return pixels_of(turns[0], manifest)
 
 
-def report_text(report: Report) -> str:
-    rows = [["", "mean ms", "p50 ms", "p90 ms", "p99 ms", "images/s", "peak MB"]]
-    for name, speed in (("rac-edge", report.ours), ("whole model", report.whole)):
-        times = (f"{ms:.3f}" for ms in (speed.mean_ms, speed.p50_ms, speed.p90_ms, speed.p99_ms))
-        memory = "-" if speed.peak_memory_mb is None else f"{speed.peak_memory_mb:.0f}"
-        rows.append([name, *times, f"{speed.images_per_second:.1f}", memory])
-    hardware = _hardware(report.machine, report.threads)
-    quality = report.quality
-    exits = ", ".join(f"stage {stage} {share:.1f}%" for stage, share in enumerate(quality.exit_shares))
-    setting = f"{quality.images} images, batch {report.batch}, {report.precision}, {report.engine}"
-    gain = f"Speed-up {report.speed_up:.2f}x (OPS predicts {1 / quality.ours.ops:.2f}x). Exits: {exits}"
-    sections = [f"{setting} on {hardware}", format_table(rows), gain, quality_table(quality)]
-    if report.calibration["policy"] == "compound":
-        seconds = (
-            quality.images / report.whole.images_per_second,
-            quality.images / report.ours.images_per_second,
-        )
-        sections.append(compound_tables(report.calibration, quality, seconds))
-    return "\n\n".join(sections)
+def _speed(contender: Contender) -> Speed:
+    mean, settings = float(np.mean(contender.seconds)), contender.settings
+    p50, p90, p99 = (1e3 * np.percentile(contender.seconds, [50, 90, 99])).tolist()
+    rate, memory = contender.batch / mean, contender.peak_memory_mb()
+    return Speed(settings.engine, settings.schedule, 1e3 * mean, p50, p90, p99, rate, memory)
+
+
+def _sustain(
+    sides: dict[str, Contender], samples: list[Sample], manifest: Manifest, device: str
+) -> tuple[dict[str, Sustained], str]:
+    """Each side flat out for some seconds, twice, since energy counters move in coarse steps."""
+    sensor: Sensor | None = None
+    try:
+        sensor = find_sensor(device != "cpu", is_jetson())
+        source = sensor.name
+    except NoSensor as cause:
+        source = f"not measured, since {cause}"
+    if sensor is None and device == "cpu":
+        return {}, source
+    slowest = max(float(np.mean(side.seconds)) / side.batch for side in sides.values())
+    count = min(_SUSTAINED_BYTES / math.prod(manifest.preprocessing.shape), _SUSTAINED_SECONDS / slowest)
+    images = pixels_of(samples[: max(round(count), sides["ours"].batch)], manifest)
+    totals = {name: np.zeros(3) for name in sides}
+    for side in sides.values():
+        side.hold(images)
+    for name in (*sides, *reversed(sides)):
+        work = partial(sides[name].sustain, _SUSTAINED_SECONDS)
+        try:
+            counts, joules = sensor.measure(work) if sensor else (work(), 0.0)
+        except NoSensor as cause:
+            sensor, source, counts, joules = None, f"not measured, since {cause}", work(), 0.0
+        totals[name] += (*counts, joules)
+    figures = {name: total.tolist() for name, total in totals.items()}
+    return {
+        name: Sustained(done / seconds, 1e3 * joules / done if sensor else None)
+        for name, (done, seconds, joules) in figures.items()
+    }, source

@@ -5,12 +5,15 @@ from typing import Any
 
 import click
 
-from rac_benchmarks.bench import benchmark, report_text
+from rac_benchmarks.bench import benchmark, pixels_of, shuffled_samples
+from rac_benchmarks.report import report_text
+from rac_benchmarks.trace import chrome_trace, trace
 from rac_runtime import RacError
 from rac_runtime.bundle import MAX_BATCH, Bundle
 from rac_runtime.commands import PATH, command, runtime_options
 from rac_runtime.storage import to_json, write_file
 
+_TRACED_IMAGES = 100
 _FILE = click.Path(dir_okay=False, path_type=Path)
 
 
@@ -21,16 +24,34 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 @click.option("--limit", type=click.IntRange(1), help="Use only this many images, drawn at random.")
 @click.option("--json", "json_path", type=_FILE, help="Also write the figures here.")
 @click.option("--cost-profile", type=_FILE, help="Write what work costs on this device, for rac-calibrate.")
+@click.option("--trace", "trace_path", type=_FILE, help="Write when each part ran on the GPU, for Perfetto.")
 @runtime_options
-def main(bundle: Path, data: Path, json_path: Path | None, cost_profile: Path | None, **options: Any) -> None:
-    """Measure the speed and quality of BUNDLE beside its whole model."""
+def main(
+    bundle: Path,
+    data: Path,
+    json_path: Path | None,
+    cost_profile: Path | None,
+    trace_path: Path | None,
+    **options: Any,
+) -> None:
+    """Measure the speed and quality of BUNDLE beside its whole model.
+
+    With --engine all, BUNDLE runs on each installed engine, and the fastest counts.
+    """
+    if trace_path and options["device"] == "cpu":
+        raise RacError("a trace is of a GPU's streams: choose the device cuda or jetson")
     if cost_profile and len(Bundle(bundle).manifest.plan.stages) < 2:
         raise RacError(
             "a cost profile needs a bundle with early exits: one stage cannot tell the costs apart"
         )
-    report = benchmark(bundle, data, **options)
+    report = benchmark(bundle, data, with_costs=bool(cost_profile), **options)
     click.echo(report_text(report))
     if json_path:
         write_file(json_path, to_json(report))
     if cost_profile:
         write_file(cost_profile, to_json(report.cost_profile))
+    if trace_path:
+        stored = Bundle(bundle)
+        images = pixels_of(shuffled_samples(data, stored.manifest, _TRACED_IMAGES), stored.manifest)
+        traces = trace(stored, images, report.engine, report.ours.schedule, report.thresholds)
+        write_file(trace_path, to_json(chrome_trace(traces)))

@@ -11,16 +11,19 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from rac_benchmarks.energy import text_of
 from rac_runtime import Classifier, RacError, Result
 from rac_runtime.images import Pixels
 
 Value = TypeVar("Value")
-_STATUS = Path("/proc/self/status")
-_classifier: Classifier  # the worker's
+# The worker's.
+_classifier: Classifier
+_held: Pixels
 
 
 class Settings(NamedTuple):
     engine: str
+    schedule: str
     threads: int
     thresholds: dict[str, float]
 
@@ -28,19 +31,31 @@ class Settings(NamedTuple):
 class Contender:
     def __init__(self, bundle: Path, **options: Any) -> None:
         self._worker = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        self.batch: int = options["max_batch"]
+        self.results: list[Result] = []
+        self.seconds: list[float] = []
+        """Of each call with a full batch."""
         try:
             self.settings = self._call(_open, bundle, options)
         except BaseException:
             self.close()
             raise
 
-    def time(self, images: Pixels, batch: int) -> tuple[Result, list[float]]:
-        """The results, and the seconds that each call of `batch` images took."""
-        return self._call(_time, images, batch)
+    def take_turn(self, images: Pixels) -> None:
+        result, seconds = self._call(_time, images, self.batch, not self.results)
+        self.results.append(result)
+        self.seconds += seconds[: len(images) // self.batch]
 
-    def stage_seconds(self, images: Pixels, batch: int) -> list[float]:
+    def stage_seconds(self, images: Pixels) -> list[float]:
         """Each stage's median time per image, on full batches that no image leaves."""
-        return self._call(_stage_seconds, images, batch)
+        return self._call(_stage_seconds, images, self.batch)
+
+    def hold(self, images: Pixels) -> None:
+        self._call(_hold, images)
+
+    def sustain(self, seconds: float) -> tuple[int, float]:
+        """Classifies all the held images in one call, again and again. Returns how many, and in what time."""
+        return self._call(_sustain, seconds)
 
     def peak_memory_mb(self) -> float | None:
         """Host memory, where the system reports it."""
@@ -58,12 +73,16 @@ class Contender:
 
 def _open(bundle: Path, options: dict[str, Any]) -> Settings:
     global _classifier
-    _classifier = Classifier(bundle, **options)
-    return Settings(_classifier.engine, _classifier.threads, _classifier.thresholds)
+    _classifier = opened = Classifier(bundle, **options)
+    return Settings(opened.engine, opened.schedule, opened.threads, opened.thresholds)
 
 
-def _time(images: Pixels, batch: int) -> tuple[Result, list[float]]:
-    _classifier.classify(images[:batch])  # the other contender has just had the caches
+def _time(images: Pixels, batch: int, first: bool) -> tuple[Result, list[float]]:
+    if first:  # every stage must have run before any is timed, on each kind of batch that it may get
+        stages = len(_classifier.time_stages(images[:batch]))
+        for count in {1, min(batch, 2)} if stages > 1 else ():
+            _classifier.time_stages(images[:count])
+    _classifier.classify(images[:batch])  # another contender has just had the caches
     results, seconds = [], []
     for start in range(0, len(images), batch):
         began = time.perf_counter()
@@ -79,7 +98,19 @@ def _stage_seconds(images: Pixels, batch: int) -> list[float]:
     return list(np.median(seconds, 0) / batch)
 
 
+def _hold(images: Pixels) -> None:
+    global _held
+    _held = images
+
+
+def _sustain(seconds: float) -> tuple[int, float]:
+    began, count = time.perf_counter(), 0
+    while (elapsed := time.perf_counter() - began) < seconds:
+        count += len(_classifier.classify(_held).label)
+    return count, elapsed
+
+
 def _peak_memory_mb() -> float | None:
     # Not getrusage, whose figure starts from the parent's.
-    found = re.search(r"VmHWM:\s+(\d+) kB", _STATUS.read_text()) if _STATUS.exists() else None
+    found = re.search(r"VmHWM:\s+(\d+) kB", text_of(Path("/proc/self/status")))
     return int(found[1]) * 1024 / 1e6 if found else None

@@ -9,7 +9,7 @@ import numpy as np
 from rac_calibration.candidates import train_pool
 from rac_calibration.capture import capture
 from rac_calibration.cascade import Cascade, Trial
-from rac_calibration.certification import DEFAULT_POINT, Certification
+from rac_calibration.certification import Certification
 from rac_calibration.graph import Graph
 from rac_calibration.local_costs import measure_costs
 from rac_calibration.policy import Design, Job
@@ -21,7 +21,7 @@ from rac_calibration.trunk import Trunk
 from rac_runtime import RacError
 from rac_runtime.costs import CostProfile
 from rac_runtime.errors import log
-from rac_runtime.plan import OperatingPoint, TensorSpec, Threshold
+from rac_runtime.plan import DEFAULT_POINT, OperatingPoint, TensorSpec, Threshold
 from rac_runtime.storage import to_json
 
 PROFILE = "cost-profile.json"
@@ -54,7 +54,7 @@ class AutoPolicy:
     ) -> tuple[Cascade, Certification]:
         asked, protected = self.guarantees, self.guarantees.protected(classes, pool.labels)
         selection = Selection(pool, trunk, costs, asked.max_accuracy_drop / 100, protected)
-        cascade = selection.best(self.parts)
+        cascade = selection.best(self.parts, asked.max_latency)
         return cascade, Certification(pool, cascade, selection.forecast(cascade), asked, protected)
 
     def search(self, pool: Pool, trunk: Trunk, classes: Sequence[str], costs: CostProfile) -> Design:
@@ -64,7 +64,10 @@ class AutoPolicy:
         for stage, member in enumerate(cascade.members):
             log.info("Stage %d: %s, %s", stage, member.name, member.description)
         if not cascade.members:
-            log.warning("No part pays for its cost on %s, so every image runs the whole trunk", costs.target)
+            within = " within the latency limit" if self.guarantees.max_latency else ""
+            log.warning(
+                "No part%s pays for its cost on %s, so every image runs the whole trunk", within, costs.target
+            )
         for shortfall in certification.shortfalls.values():
             log.warning("%s", shortfall)
         if few := [classes[label] for label in certification.unchecked_classes()]:
@@ -88,6 +91,7 @@ class AutoPolicy:
                 "unlabelled_frames": pool.frames,
                 "shortfalls": list(certification.shortfalls.values()),
                 "cost_profile": msgspec.to_builtins(costs),
+                "expected_worst_latency": float(cascade.costs[-1]),
                 "expected_speed_up": {
                     n: 1 / float(np.take(cascade.costs, r.exit).mean()) for n, r in results.items()
                 },

@@ -1,6 +1,7 @@
 """Exact tests on counts of images. Each p-value is for the hypothesis that a limit is broken."""
 
 import math
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -61,6 +62,14 @@ def assurance(loss_rate: Floats, gain_rate: Floats | float, images: Floats | flo
 def classes_that_lose(losses: NDArray[np.int64], gains: NDArray[np.int64]) -> NDArray[np.bool_]:
     """Where losses outnumber gains beyond chance: a sign test per class, with the risk shared among them."""
     return np.asarray(stats.binom.cdf(gains, gains + losses, 0.5) <= RISK / len(losses))
+
+
+def keeps_classes(
+    lost: NDArray[np.int64], gained: NDArray[np.int64], classes: int, protected: Sequence[int]
+) -> bool:
+    """Given the labels of the images lost and gained. A protected class may not lose even by chance."""
+    losses, gains = (np.bincount(labels, minlength=classes) for labels in (lost, gained))
+    return not classes_that_lose(losses, gains).any() and not (losses > gains)[list(protected)].any()
 
 
 def _score(losses: ArrayLike, gains: ArrayLike, images: float, limit: float) -> Floats:

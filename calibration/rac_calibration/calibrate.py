@@ -27,7 +27,7 @@ from rac_runtime.quality import compare
 from rac_training.datasets import Samples
 
 _KEPT_IMAGES = 5000
-_KEPT_BYTES = 256 << 20
+_KEPT_BYTES = 512 << 20
 
 
 def calibrate(

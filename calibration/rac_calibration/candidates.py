@@ -14,9 +14,10 @@ from rac_calibration.banks import train_banks
 from rac_calibration.capture import capture
 from rac_calibration.features import Features, Tap
 from rac_calibration.graph import Graph
-from rac_calibration.policy import Job, outputs_of, trunk_batches, tuning_images
+from rac_calibration.policy import Job, outputs_of, trunk_batches
 from rac_calibration.pool import TRUNK, Candidate, Pool
 from rac_calibration.relevance import MIN_PER_CLASS, class_relevance
+from rac_calibration.sample_sizes import tuning_images
 from rac_calibration.small_nets import (
     MIN_SIDE,
     Mirrored,

@@ -63,7 +63,7 @@ def capture(module: nn.Module, inputs: dict[str, TensorSpec | None], outputs: Se
             f"torch.export cannot capture the model with a variable batch: {summary(error)}"
         ) from error
     try:
-        return _fold_batch_norms(_Converter(functional, list(inputs), outputs).graph(specs))
+        return fold_batch_norms(_Converter(functional, list(inputs), outputs).graph(specs))
     except ValueError as error:
         raise RacError(f"the model cannot be captured: {error}") from error
 
@@ -149,7 +149,7 @@ class _Converter:
         return node
 
 
-def _fold_batch_norms(graph: Graph) -> Graph:
+def fold_batch_norms(graph: Graph) -> Graph:
     """Merges each BatchNorm into the convolution that feeds only it."""
     constants = graph.constants
     readers = Counter([*graph.structure.outputs, *(name for node in graph.nodes for name in node.refs)])

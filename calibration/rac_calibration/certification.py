@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rac_calibration.abstention import expected_errors, within_budget, within_error
-from rac_calibration.bounds import RISK, assurance, classes_that_lose, drop_p, rate_p
+from rac_calibration.bounds import RISK, assurance, classes_that_lose, drop_p, keeps_classes, rate_p
 from rac_calibration.cascade import Cascade, Setting, Trial
 from rac_calibration.forecast import OVERRULES, Claim, Forecast
 from rac_calibration.gates import SoftmaxGate
@@ -17,8 +17,8 @@ from rac_calibration.run import first_verdict
 from rac_calibration.sample_sizes import SIZES, images_needed
 from rac_calibration.targets import Guarantees
 from rac_runtime import Result
+from rac_runtime.plan import DEFAULT_POINT
 
-DEFAULT_POINT = "balanced"
 _MOST_DECLINED = 0.1
 _CAREFUL_DOUBT = 1 / 3  # of the trunk's error rate
 _HOPELESS = -2.5
@@ -113,9 +113,8 @@ class Certification:
         return drop_p(int(lost.sum()), int(gained.sum()), len(lost), self._limit)
 
     def _keeps_classes(self, setting: Setting) -> bool:
-        classes = len(self._pool.class_sizes)
-        losses, gains = (np.bincount(self._labels[f], minlength=classes) for f in self._changes(setting))
-        return not classes_that_lose(losses, gains).any() and not (losses > gains)[self._protected].any()
+        lost, gained = (self._labels[flags] for flags in self._changes(setting))
+        return keeps_classes(lost, gained, len(self._pool.class_sizes), self._protected)
 
     def _harmless(self, setting: Setting) -> bool:
         """Accuracy can hold while one class suffers, or while errors become harder to spot."""

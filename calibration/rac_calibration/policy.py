@@ -19,8 +19,6 @@ from rac_training.stored_images import StoredImages
 
 _PIXELS_PER_BATCH = 32 * 64 * 64
 _MAX_BATCH = 32
-_TUNING_SHARE = 0.2
-_MAX_TUNING_IMAGES = 5000
 
 
 @dataclass(frozen=True)
@@ -34,11 +32,6 @@ class Job:
     """Unlabelled images, often none."""
     scratch: Path
     """A folder for caches, deleted afterwards."""
-
-
-def tuning_images(validation_images: int) -> int:
-    """How many validation images, from the first, the auto policy may fit on. The rest certify."""
-    return min(math.ceil(_TUNING_SHARE * validation_images), _MAX_TUNING_IMAGES)
 
 
 @dataclass(frozen=True)

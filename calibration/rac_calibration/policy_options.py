@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from rac_runtime import RacError
-from rac_runtime.commands import PATH, choice, minutes, numbers, percent
+from rac_runtime.commands import PATH, choice, minutes, multiple, numbers, percent
 from rac_runtime.costs import CostProfile
 
 if TYPE_CHECKING:
@@ -24,6 +24,9 @@ _OPTIONS = {
             ["--protect-class", "protect"],
             multiple=True,
             help="A class whose recall must not fall; repeatable.",
+        ),
+        click.Option(
+            ["--max-latency"], type=multiple, help="Of the slowest image, such as 1.2x the whole model's."
         ),
         click.Option(["--unlabelled"], type=PATH, help="Independent images like --val's, with no labels."),
         click.Option(["--cost-profile"], type=PATH, help="From rac-bench.  [default: this machine, batch 1]"),
@@ -106,7 +109,7 @@ def auto_policy(given: dict[str, Any]) -> "AutoPolicy":
         settings["parts"] = [
             word.removesuffix("s") for word in given["parts"].lower().replace(",", " ").split()
         ]
-    asked = Guarantees(**_only(given, "max_accuracy_drop", "abstain", "max_error", "protect"))
+    asked = Guarantees(**_only(given, "max_accuracy_drop", "abstain", "max_error", "protect", "max_latency"))
     return AutoPolicy(asked, **settings)
 
 

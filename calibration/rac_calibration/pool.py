@@ -9,7 +9,7 @@ import safetensors.torch
 from torch import Tensor
 
 from rac_calibration.graph import Graph
-from rac_calibration.policy import tuning_images
+from rac_calibration.sample_sizes import tuning_images
 from rac_runtime.plan import Name
 from rac_runtime.storage import to_json
 from rac_training.weights import tensor_bytes

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-import numpy as np
 import torch
 from numpy.typing import NDArray
 from safetensors import SafetensorError
@@ -18,7 +17,7 @@ from rac_calibration.trunk import Trunk
 from rac_runtime import Result
 from rac_runtime.bundle import MANIFEST, DescribedFolder, Manifest, pack_arrays, part_file
 from rac_runtime.images import Pixels
-from rac_runtime.plan import ACTION, IMAGES, Action, OperatingPoint, Part, Plan, Stage, Threshold
+from rac_runtime.plan import IMAGES, OperatingPoint, Part, Plan, Stage, Threshold
 from rac_runtime.quality import Comparison, Labels
 from rac_runtime.storage import StoredFolder, to_json, writing_folder
 
@@ -54,10 +53,7 @@ def plan_of(
 
 
 def first_verdict(verdicts: Sequence[Tensor]) -> Result:
-    """Given every stage's verdict on every image, what a scheduler would return."""
-    stacked = torch.stack(list(verdicts)).numpy()
-    exits = (stacked[:, :, ACTION] != Action.GO_ON.value).argmax(0)
-    return Result.from_verdicts(stacked[exits, np.arange(len(exits))], exits)
+    return Result.of_first_verdicts(torch.stack(list(verdicts)).numpy())
 
 
 def read_graph(folder: StoredFolder, part: Part) -> Graph:
@@ -85,6 +81,13 @@ class Run:
     def comparison(self) -> Comparison:
         """The quality measured on the validation images."""
         return msgspec.convert(self.manifest.calibration["validation"], Comparison)
+
+    @property
+    def certifying(self) -> slice:
+        """The kept images that no gate was fitted on, or all of them where that would leave too few."""
+        record = self.manifest.calibration
+        fitted = self.comparison.images - record.get("certifying_images", self.comparison.images)
+        return slice(fitted if 2 * fitted <= len(self.labels) else 0, None)
 
     @property
     def trunk(self) -> Trunk:

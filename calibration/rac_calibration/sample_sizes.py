@@ -5,11 +5,17 @@ import math
 import numpy as np
 
 from rac_calibration.bounds import Floats
-from rac_calibration.policy import tuning_images
 
 SIZES = np.geomspace(20, 1e7, 400).round()
 _LIKELY = 1.28  # passes nine times in ten
 _CLEARLY_MORE = 1.25
+_TUNING_SHARE = 0.2
+_MAX_TUNING_IMAGES = 5000
+
+
+def tuning_images(validation_images: int) -> int:
+    """How many validation images, from the first, the auto policy may fit on. The rest certify."""
+    return min(math.ceil(_TUNING_SHARE * validation_images), _MAX_TUNING_IMAGES)
 
 
 def images_needed(odds: Floats, have: int, labelled: bool) -> str:

@@ -51,13 +51,16 @@ class Selection:
         trust = len(labels) / (len(labels) + _LABELS_WORTH_HALF)
         self.beliefs = self._fusion(witnesses)(logits)[0].lerp(labels, trust)
 
-    def best(self, kinds: Sequence[str]) -> Cascade:
+    def best(self, kinds: Sequence[str], max_latency: float | None = None) -> Cascade:
         """Adds, swaps and drops parts of these kinds, one at a time, for as long as that saves time."""
         offered = [candidate for candidate in self._pool.candidates if candidate.kind in kinds]
         chain: Chain = {}
         least = self._price(chain)
         while True:
-            prices = [(self._price(other), other) for other in self._neighbours(chain, offered)]
+            allowed = (
+                other for other in self._neighbours(chain, offered) if self._within(other, max_latency)
+            )
+            prices = [(self._price(other), other) for other in allowed]
             price, other = min(prices, key=lambda pair: pair[0], default=(least, chain))
             if not price < _WORTH_A_CHANGE * least:
                 return self._cascade(chain)
@@ -73,6 +76,9 @@ class Selection:
             # A layer has one bank at most.
             rest = {n: s for n, s in chain.items() if not new.layer or self._candidates[n].layer != new.layer}
             yield from (rest | {new.name: strictness} for strictness in (_STRICTNESS if rest else (1.0,)))
+
+    def _within(self, chain: Chain, max_latency: float | None) -> bool:
+        return max_latency is None or not chain or self._cascade(chain).costs[-1] <= max_latency
 
     def _price(self, chain: Chain) -> float:
         """The cost at which certification is expected to stop, raised a little for each part."""

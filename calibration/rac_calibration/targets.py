@@ -14,7 +14,7 @@ _MOST_CARE = 30.0
 
 @dataclass(frozen=True)
 class Guarantees:
-    """In percent of all images, but for `max_error`, which is in percent of the answers."""
+    """Shares are in percent of all images, but for `max_error`, which is in percent of the answers."""
 
     max_accuracy_drop: float = 0.5
     abstain: float | None = None
@@ -22,11 +22,17 @@ class Guarantees:
     max_error: float | None = None
     protect: Sequence[str] = ()
     """Names of classes whose recall must not fall at all."""
+    max_latency: float | None = None
+    """For the slowest image, as a multiple of the whole model's time, by the cost profile."""
 
     def __post_init__(self) -> None:
         for name in ("max_accuracy_drop", "abstain", "max_error"):
             if (value := getattr(self, name)) is not None and not 0 <= value < 100:
                 raise RacError(f"{name.replace('_', ' ')} is a percentage from 0 to under 100, not {value}")
+        if self.max_latency is not None and not self.max_latency >= 1:
+            raise RacError(
+                f"hard images run the whole trunk, so max latency is at least 1, not {self.max_latency}"
+            )
         if self.max_error == 0:
             raise RacError("no number of images can certify an error of 0: give a max error above it")
         if self.abstain is not None and self.max_error is not None:

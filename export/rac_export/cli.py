@@ -1,29 +1,36 @@
 """rac-export"""
 
 from pathlib import Path
+from typing import Any
 
 import click
 
-from rac_export.export import ENGINES, export
+from rac_export.export import ENGINES, PRECISIONS, export
 from rac_runtime.bundle import DEFAULT_BATCH, MAX_BATCH
-from rac_runtime.commands import PATH, choice, command
+from rac_runtime.commands import PATH, choice, command, megabytes
 
 
 @command
 @click.argument("source", type=PATH)
 @click.option("-o", "--output", type=PATH, required=True, help="The bundle folder to write.")
 @click.option("--engine", type=choice(*ENGINES), default="onnx", help="ONNX parts are always included.")
-@click.option("--precision", type=choice("fp32"), default="fp32", expose_value=False)
+@click.option(
+    "--precision", type=choice(*PRECISIONS), help="[default: fp32 for a run; a bundle keeps its own]"
+)
+@click.option("--val", "validation", type=PATH, help="Class folders on which to recheck the thresholds here.")
 @click.option(
     "--max-batch",
     type=click.IntRange(1, MAX_BATCH),
     default=DEFAULT_BATCH,
     help="The largest batch that TensorRT engines take.",
 )
-def main(source: Path, output: Path, engine: str, max_batch: int) -> None:
+@click.option(
+    "--workspace", "workspace_mb", type=megabytes, help="TensorRT's scratch memory: 256, 256M or 1G."
+)
+def main(source: Path, output: Path, **options: Any) -> None:
     """Export the run in SOURCE as a bundle, checked against PyTorch.
 
-    With --engine trt, SOURCE may be a bundle, and torch is not needed.
+    With --engine trt or --val, SOURCE may be a bundle, and torch is not needed.
     """
-    export(source, output, engine=engine, max_batch=max_batch)
+    export(source, output, **options)
     click.echo(f"Wrote {output}")

@@ -1,104 +1,173 @@
 """From a run, or from a bundle on the device, to a bundle."""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, get_args
 
 import msgspec
+import numpy as np
+from msgspec.structs import replace
 
-from rac_export.agreement import check_decisions
 from rac_export.tensorrt_build import EngineBuilder
-from rac_runtime import Classifier, RacError
-from rac_runtime.bundle import DEFAULT_BATCH, MANIFEST, REFERENCE, Bundle, Manifest, pack_arrays, part_file
-from rac_runtime.errors import log
+from rac_export.trust import describe, rechecked, verify_engines
+from rac_runtime import RacError
+from rac_runtime.bundle import (
+    DEFAULT_BATCH,
+    MANIFEST,
+    REFERENCE_SCORES,
+    Bundle,
+    Manifest,
+    Precision,
+    pack_arrays,
+    part_file,
+)
+from rac_runtime.classifier import batched
+from rac_runtime.engines import CPU_ENGINES
+from rac_runtime.errors import log, require
+from rac_runtime.folders import labelled_files
 from rac_runtime.gpu.device import CudaDevice
+from rac_runtime.images import Pixels
+from rac_runtime.quality import Labels
 from rac_runtime.storage import FolderDraft, stored_kind, to_json, writing_folder
+from rac_runtime.summary import recheck_table
 
 if TYPE_CHECKING:
     from rac_calibration.run import Run
 
-ENGINES = ("onnx", "trt", "torch")
-_VERIFIED_IMAGES = 1000
-_REFERENCE_IMAGES = 16
+ENGINES = ("onnx", "openvino", "trt", "torch")
+PRECISIONS: tuple[Precision, ...] = get_args(Precision)
+_TIMING_CACHE = "timing.cache"
+Folder = str | os.PathLike[str]
+Labelled = tuple[Iterator[Pixels], Labels]
 
 
 def export(
-    source: "Run | str | os.PathLike[str]",
-    output: str | os.PathLike[str],
+    source: "Run | Folder",
+    output: Folder,
     *,
     engine: str = "onnx",
+    precision: Precision | None = None,
+    validation: Folder | None = None,
     max_batch: int = DEFAULT_BATCH,
+    workspace_mb: int | None = None,
 ) -> None:
-    """Writes a verified bundle, or nothing. `max_batch` bounds the batch of TensorRT engines.
+    """Writes a verified bundle, or nothing. `max_batch` and `workspace_mb` bound TensorRT engines.
 
-    The source is a run or its folder; for the "trt" engine it may be a bundle, and then torch is not needed.
+    The source is a run or its folder, and `precision` is then "fp32" by default. It may be a bundle, to build
+    "trt" engines or to recheck thresholds on the class folders in `validation`; torch is then not needed.
     """
-    if engine not in ENGINES:
-        raise RacError(f"the engine must be one of {', '.join(ENGINES)}, not {engine!r}")
+    for kind, given, known in (("engine", engine, ENGINES), ("precision", precision or "fp32", PRECISIONS)):
+        if given not in known:
+            raise RacError(f"the {kind} must be one of {', '.join(known)}, not {given!r}")
+    if engine == "torch" and precision not in (None, "fp32"):
+        raise RacError(f"the torch engine runs in fp32 only: choose another engine for {precision}")
+    on_gpu = engine not in CPU_ENGINES
+    absent = _why_no_gpu() if on_gpu else None
+    if validation is not None and absent:
+        raise RacError(f"the thresholds cannot be rechecked on the {engine} engine: {absent}")
     with writing_folder(Path(output), "bundle") as draft:
-        builder = EngineBuilder(max_batch) if engine == "trt" else None
+        builder = EngineBuilder(max_batch, workspace_mb) if engine == "trt" else None
         if isinstance(source, str | os.PathLike) and stored_kind(Path(source)) == "bundle":
-            if builder is None:
-                raise RacError(f"{source} is a bundle already: export its run, or choose --engine trt")
-            _copy_bundle(Bundle(source), draft)
+            bundle = Bundle(source)
+            _check_source(bundle, engine, precision, validation)
+            labelled = _from_folder(validation, bundle.manifest) if validation is not None else None
+            _copy_bundle(bundle, draft)
         else:
-            _write_run(source, draft, with_graphs=engine == "torch")
-        bundle = Bundle(draft.path)
-        manifest = msgspec.structs.replace(bundle.manifest, engine=engine, tensorrt=builder and builder.build)
+            labelled = _write_run(source, draft, engine, precision or "fp32", validation)
+        manifest = replace(Bundle(draft.path).manifest, engine=engine, tensorrt=builder and builder.build)
         if builder:
-            _build_engines(bundle, builder, draft)
+            _build_engines(Bundle(draft.path), builder, draft, Path(output))
         draft.write(MANIFEST, to_json(manifest))
-        if engine != "onnx":
-            _verify_on_gpu(draft.path, manifest)
+        draft.write(MANIFEST, to_json(_checked(Bundle(draft.path), on_gpu, absent, labelled)))
 
 
-def _write_run(source: "Run | str | os.PathLike[str]", draft: FolderDraft, with_graphs: bool) -> None:
+def _why_no_gpu() -> RacError | None:
+    try:
+        CudaDevice().close()
+    except RacError as error:
+        return error
+    return None
+
+
+def _check_source(
+    bundle: Bundle, engine: str, precision: Precision | None, validation: Folder | None
+) -> None:
+    if precision not in (None, bundle.manifest.precision):
+        raise RacError(
+            f"{bundle.path} is a bundle in {bundle.manifest.precision}: where the toolkit is installed, run "
+            f"`rac-export RUN --precision {precision} -o BUNDLE`, and bring that bundle here"
+        )
+    if engine == "torch" or (engine != "trt" and validation is None):
+        raise RacError(
+            f"{bundle.path} is a bundle already: export its run, choose --engine trt, or give --val"
+        )
+
+
+def _from_folder(folder: Folder, manifest: Manifest) -> Labelled:
+    require("scipy")
+    paths, labels = zip(*labelled_files(Path(folder), manifest.classes), strict=True)
+    return map(np.stack, batched(map(manifest.preprocessing.prepare, paths), DEFAULT_BATCH)), np.array(labels)
+
+
+def _write_run(
+    source: "Run | Folder", draft: FolderDraft, engine: str, precision: Precision, validation: Folder | None
+) -> Labelled | None:
+    """Returns the images to recheck on, if that is called for."""
     from rac_calibration.run import Run
-    from rac_export.onnx_parts import to_onnx
-    from rac_export.verify import verify
+    from rac_export.from_run import write_run
 
     run = source if isinstance(source, Run) else Run.load(source)
-    draft.write(MANIFEST, to_json(run.manifest))
-    for part in run.manifest.parts:
-        graph = run.graphs[part.name]
-        files = {"onnx": to_onnx(part.name, graph)} | (graph.to_files() if with_graphs else {})
-        for suffix, content in files.items():
-            draft.write(part_file(part, suffix), content)
-    images = run.images[:_VERIFIED_IMAGES]
-    expected = run.decide(images)
-    kept = {"images": images, **expected._asdict()}
-    draft.write(REFERENCE, pack_arrays(**{name: array[:_REFERENCE_IMAGES] for name, array in kept.items()}))
-    verify(run, draft.path, images, expected)
-    log.info("The ONNX parts agree with PyTorch on %d validation images", len(images))
+    labelled = _from_folder(validation, run.manifest) if validation is not None else None
+    write_run(run, draft, precision, with_graphs=engine == "torch")
+    if labelled or precision == "fp32":
+        return labelled
+    return iter([run.images[run.certifying]]), run.labels[run.certifying]
 
 
 def _copy_bundle(bundle: Bundle, draft: FolderDraft) -> None:
     for name in bundle.checksums:
         if not name.endswith(".engine"):
             draft.write(name, bundle.read(name))
+    if REFERENCE_SCORES not in bundle.checksums:  # the reference holds at these, whatever a recheck chooses
+        thresholds = {name: [value] for name, value in bundle.manifest.plan.defaults.items()}
+        draft.write(REFERENCE_SCORES, pack_arrays(**thresholds))
 
 
-def _build_engines(bundle: Bundle, builder: EngineBuilder, draft: FolderDraft) -> None:
-    for plan in (bundle.manifest.plan, bundle.manifest.whole):
+def _build_engines(bundle: Bundle, builder: EngineBuilder, draft: FolderDraft, output: Path) -> None:
+    earlier = [folder / _TIMING_CACHE for folder in (output, bundle.path)]
+    builder.reuse_timings(next((path.read_bytes() for path in earlier if path.is_file()), b""))
+    for plan in bundle.manifest.plans:
         for part in plan.parts:
+            log.info("Building %s with %s %s", part.name, builder.build.library, builder.build.version)
             draft.write(
                 part_file(part, "engine"), builder.engine(plan, part, bundle.read(part_file(part, "onnx")))
             )
-    log.info(
-        "Built %d engines with %s %s",
-        len(bundle.manifest.parts),
-        builder.build.library,
-        builder.build.version,
-    )
+    if timings := builder.timings():
+        draft.write(_TIMING_CACHE, timings)
 
 
-def _verify_on_gpu(bundle: Path, manifest: Manifest) -> None:
-    try:
-        CudaDevice().close()
-    except RacError as error:
-        log.warning("The %s engine has not been run: %s", manifest.engine, error)
-        return
-    images, expected = Bundle(bundle).reference()
-    with Classifier(bundle, "cuda") as classifier:
-        check_decisions(classifier.classify(images), expected, f"the {manifest.engine} engine")
-    log.info("The %s engine agrees with PyTorch on %d validation images", manifest.engine, len(images))
+def _checked(bundle: Bundle, on_gpu: bool, absent: RacError | None, labelled: Labelled | None) -> Manifest:
+    """The manifest that the engines have earned."""
+    manifest = bundle.manifest
+    engine = "onnx" if absent else manifest.engine
+    on_gpu = on_gpu and not absent
+    if absent:
+        log.warning("The %s engine has not been run: %s", manifest.engine, absent)
+    if not absent or labelled:
+        verify_engines(bundle, engine, on_gpu)
+        log.info("The reference images pass on %s", describe(bundle, engine))
+    if labelled:
+        manifest = rechecked(bundle, engine, on_gpu, *labelled)
+        for line in recheck_table(manifest).splitlines():
+            log.info("%s", line)
+    if manifest.tensorrt and manifest.precision != "fp32" and not (labelled and on_gpu):
+        log.warning(
+            "TensorRT rounds in its own way, so no point is certified until you export again with --val"
+        )
+        record = {"as_calibrated": msgspec.to_builtins(manifest.plan.points)} if manifest.plan.points else {}
+        points = {name: replace(point, certified=False) for name, point in manifest.plan.points.items()}
+        manifest = replace(
+            manifest, plan=replace(manifest.plan, points=points), calibration=record | manifest.calibration
+        )
+    return manifest

@@ -1,9 +1,11 @@
 """One part as an ONNX file with a dynamic batch."""
 
+import onnx
 import torch
 
 from rac_calibration.capture import quiet_tracing, trace
 from rac_calibration.graph import Graph
+from rac_export.simplify import simplified
 from rac_runtime import RacError
 from rac_runtime.errors import require, summary
 
@@ -11,8 +13,9 @@ OPSET = 18  # TensorRT 10.3 reads up to 20
 _IR_VERSION = 8  # the one that came with this opset, which every later reader accepts
 
 
-def to_onnx(name: str, graph: Graph) -> bytes:
+def to_onnx(name: str, graph: Graph) -> onnx.ModelProto:
     require("onnxscript")
+    graph = simplified(graph)
     structure = graph.structure
     batched = [i for i, tensor in enumerate(structure.inputs) if tensor in structure.specs]
     try:
@@ -30,7 +33,7 @@ def to_onnx(name: str, graph: Graph) -> bytes:
             cause = cause.__cause__
         raise RacError(f"part {name} cannot be written as ONNX: {summary(cause)}") from error
     assert program is not None
-    proto = program.model_proto
+    proto: onnx.ModelProto = program.model_proto
     proto.ir_version = _IR_VERSION
     content = proto.graph
     values = (*content.input, *content.output, *content.value_info)
@@ -42,4 +45,4 @@ def to_onnx(name: str, graph: Graph) -> bytes:
     # The exporter's notes hold stack traces with paths from this machine.
     for item in (content, *content.node, *content.initializer, *values):
         del item.metadata_props[:]
-    return bytes(proto.SerializeToString())
+    return proto

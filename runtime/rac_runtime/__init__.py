@@ -3,6 +3,6 @@
 from rac_runtime.classifier import Classifier
 from rac_runtime.errors import RacError
 from rac_runtime.images import Preprocessing
-from rac_runtime.plan import Result
+from rac_runtime.plan import Decision, Result
 
-__all__ = ["Classifier", "Preprocessing", "RacError", "Result"]
+__all__ = ["Classifier", "Decision", "Preprocessing", "RacError", "Result"]

@@ -15,6 +15,9 @@ from rac_runtime.storage import Kind, StoredFolder
 
 MANIFEST = "manifest.json"
 REFERENCE = "reference.npz"
+REFERENCE_SCORES = "reference-scores.npz"
+ON_CPU = "cpu.onnx"
+"""The suffix of a part's form for CPU engines, where it has one."""
 MAX_BATCH = 4096
 DEFAULT_BATCH = 64
 Precision = Literal["fp32", "fp16", "int8"]
@@ -47,19 +50,25 @@ class Manifest(msgspec.Struct, frozen=True):
     """What the policy chose and measured. Nothing runs on it."""
     precision: Precision = "fp32"
     engine: str = "onnx"
-    """The default engine on a GPU."""
+    """The default engine, on the kind of device that it runs on."""
     tensorrt: TensorRtBuild | None = None
+    original: Plan | None = None
+    """The unsplit model in FP32, where `whole` is not: accuracy is judged against it."""
 
     def __post_init__(self) -> None:
         images = TensorSpec(self.preprocessing.shape, "uint8")
-        if any(plan.tensors[IMAGES] != images for plan in (self.plan, self.whole)):
+        if any(plan.tensors[IMAGES] != images for plan in self.plans):
             raise ValueError("the plan's input is not the preprocessed image")
         if len({part.name for part in self.parts}) != len(self.parts):
             raise ValueError("two parts have the same name")
 
     @property
+    def plans(self) -> list[Plan]:
+        return [self.plan, self.whole, *([self.original] if self.original else [])]
+
+    @property
     def parts(self) -> list[Part]:
-        return self.plan.parts + self.whole.parts
+        return [part for plan in self.plans for part in plan.parts]
 
 
 def part_file(part: Part, suffix: str) -> str:
@@ -90,6 +99,9 @@ class DescribedFolder(StoredFolder):
 class Bundle(DescribedFolder):
     def __init__(self, path: str | os.PathLike[str]) -> None:
         super().__init__(path, "bundle")
+
+    def read_for_cpu(self, part: Part) -> bytes:
+        return self.read(part_file(part, ON_CPU if part_file(part, ON_CPU) in self.checksums else "onnx"))
 
     def reference(self) -> tuple[Pixels, Result]:
         """A few of the user's validation images, and what PyTorch made of them."""

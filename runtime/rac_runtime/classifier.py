@@ -3,33 +3,40 @@
 import os
 import threading
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
-from itertools import islice
-from typing import TypeVar, cast
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import closing
+from itertools import count, islice
+from typing import Literal, TypeVar, cast
 
 import numpy as np
 
 from rac_runtime.bundle import DEFAULT_BATCH, MAX_BATCH, Bundle
-from rac_runtime.cpu import CpuExecutor
-from rac_runtime.engines import engine_named
-from rac_runtime.errors import RacError
+from rac_runtime.cpu import CpuExecutor, available_cores
+from rac_runtime.engines import CPU_ENGINES, engine_named
+from rac_runtime.errors import RacError, log
 from rac_runtime.gpu.arrays import CudaArray, DeviceImages
 from rac_runtime.gpu.device import is_jetson
 from rac_runtime.gpu.executor import GpuExecutor
 from rac_runtime.images import ImageSource, Pixels, check_pixels
-from rac_runtime.plan import OperatingPoint, Result
+from rac_runtime.plan import IMAGES, Decision, OperatingPoint, Result
 from rac_runtime.scheduler import Executor, Images, Scheduler
+from rac_runtime.streaming import decoded_groups
 
 Item = TypeVar("Item")
+# Survivors pool within a group of images, which is also all that is held decoded at once.
+_BATCHES_PER_GROUP = 16
+_BYTES_PER_GROUP = 32 << 20
 
 
 class Classifier:
     """Classifies images with a bundle. Calls from several threads take turns.
 
-    `device` is "cpu", "cuda" or "jetson". `engine` is "onnx", "trt" or "torch"; by default ONNX Runtime
-    on the CPU, and on a GPU the engine that the bundle was exported for. `threads` defaults to one per
+    `device` is "cpu", "cuda" or "jetson". `engine` is "onnx", "openvino", "trt" or "torch"; by default
+    the one that the bundle was exported for, or "onnx" on the other kind of device.
+    `threads` defaults to one per
     core. Inputs longer than `max_batch` run in pieces. `point` names an operating point, and `thresholds`
-    changes single values of it. `whole` runs the unsplit model, for comparison. On a GPU, `schedule` insists
+    changes single values of it. `whole` runs the unsplit model, for comparison: at the bundle's precision,
+    or in "fp32". On a GPU, `schedule` insists
     on "conditional", "stages" or "streams"; by default it is the first of those that works.
     """
 
@@ -43,7 +50,7 @@ class Classifier:
         max_batch: int | None = None,
         point: str | None = None,
         thresholds: Mapping[str, float] | None = None,
-        whole: bool = False,
+        whole: bool | Literal["fp32"] = False,
         schedule: str | None = None,
     ) -> None:
         stored = Bundle(bundle)
@@ -51,21 +58,25 @@ class Classifier:
         self.classes = manifest.classes
         self.preprocessing = manifest.preprocessing
         self.device = device
-        self.engine = engine or ("onnx" if device == "cpu" else manifest.engine)
-        self.threads = _available_cores() if threads is None else threads
+        suits = (manifest.engine in CPU_ENGINES) == (device == "cpu")
+        self.engine = engine or (manifest.engine if suits else "onnx")
+        self.precision = "fp32" if whole == "fp32" else manifest.precision
+        self.threads = available_cores() if threads is None else threads
         limit = manifest.tensorrt.max_batch if self.engine == "trt" and manifest.tensorrt else MAX_BATCH
         self.max_batch = min(DEFAULT_BATCH, limit) if max_batch is None else max_batch
         if not 1 <= self.max_batch <= limit:
             raise RacError(f"the batch size must be from 1 to {limit} for this bundle, not {self.max_batch}")
-        self._plan = manifest.whole if whole else manifest.plan
+        self._plan = (whole == "fp32" and manifest.original) or (manifest.whole if whole else manifest.plan)
+        batches = min(_BATCHES_PER_GROUP, _BYTES_PER_GROUP // self._plan.size(IMAGES, self.max_batch))
+        self._group = max(1, batches) * self.max_batch
         self._lock = threading.Lock()
         self._thresholds: dict[str, float] = {}
         executor = self._open_executor(stored, schedule)
         self.schedule = executor.schedule
         self._scheduler = Scheduler(self._plan, executor, self.max_batch)
         self._release = weakref.finalize(self, executor.close)
-        calibrated = {name: threshold.value for name, threshold in self._plan.thresholds.items()}
-        self._set({**(calibrated if point is None else self._thresholds_at(point)), **(thresholds or {})})
+        calibrated = self._plan.defaults if point is None else self._thresholds_at(point)
+        self._set({**calibrated, **(thresholds or {})})
 
     def _open_executor(self, bundle: Bundle, schedule: str | None) -> Executor:
         if self.device not in ("cpu", "cuda", "jetson"):
@@ -74,14 +85,19 @@ class Classifier:
             raise RacError(f"threads must be at least 1, not {self.threads}")
         if self.device == "jetson" and not is_jetson():
             raise RacError("this machine is not a Jetson: choose the device cuda or cpu")
-        engine = engine_named(self.engine)
-        if self.device != "cpu":
+        engine, on_cpu = engine_named(self.engine), self.device == "cpu"
+        if self.engine == ("trt" if on_cpu else "openvino"):
+            need = "a GPU: choose the device cuda or jetson" if on_cpu else "the device cpu"
+            raise RacError(f"the {self.engine} engine needs {need}")
+        if self.precision == ("fp16" if on_cpu else "int8") and self.engine != "trt":
+            log.warning("The %s engine may compute this %s bundle in fp32 here", self.engine, self.precision)
+        if not on_cpu:
             return GpuExecutor(bundle, self._plan, engine, self.max_batch, schedule)
         if schedule:
             raise RacError("a schedule is for a GPU: choose the device cuda or jetson")
-        if self.engine in ("trt", "torch"):
-            raise RacError(f"the {self.engine} engine needs a GPU: choose the device cuda or jetson")
-        return CpuExecutor(bundle, self._plan, engine, self.max_batch, self.threads)
+        return CpuExecutor(
+            bundle, self._plan, engine, self.max_batch, self.threads, self.engine in CPU_ENGINES
+        )
 
     def classify(
         self, images: ImageSource | Iterable[ImageSource] | CudaArray, *, stream: object = None
@@ -100,8 +116,31 @@ class Classifier:
         elif isinstance(images, str | bytes) or not isinstance(images, Iterable):
             images = [images]
         prepared = map(self.preprocessing.prepare, images)
-        results = [self._run(np.stack(batch)) for batch in batched(prepared, self.max_batch)]
+        results = [self._run(np.stack(batch)) for batch in batched(prepared, self._group)]
         return Result.join(results or [self._run(np.empty((0, *self.preprocessing.shape), np.uint8))])
+
+    def stream(
+        self, images: Iterable[ImageSource], on_error: Callable[[int, RacError], object] | None = None
+    ) -> Iterator[Decision]:
+        """Decides each image, in order, while another thread reads ahead. It never waits to fill a batch.
+
+        An image that cannot be read raises in its turn, or is passed over if `on_error` takes it.
+        """
+        if isinstance(images, str | bytes) or not isinstance(images, Iterable):
+            raise RacError("a stream is an iterable of images: give a single image to classify")
+        positions = count()
+        with closing(decoded_groups(images, self.preprocessing, self._group, self.threads)) as groups:
+            for group in groups:
+                readable = [item for item in group if not isinstance(item, RacError)]
+                columns = self._run(np.stack(readable)) if readable else ()
+                rows = zip(*(column.tolist() for column in columns), strict=True)
+                for item, position in zip(group, positions, strict=False):
+                    if not isinstance(item, RacError):
+                        yield Decision(position, *next(rows))
+                    elif on_error:
+                        on_error(position, item)
+                    else:
+                        raise item
 
     @property
     def thresholds(self) -> dict[str, float]:
@@ -170,7 +209,3 @@ def batched(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
     remaining = iter(items)
     while batch := list(islice(remaining, size)):
         yield batch
-
-
-def _available_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

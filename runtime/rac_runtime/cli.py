@@ -1,38 +1,41 @@
 """rac-run"""
 
 import json
+from collections import deque
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import click
-import numpy as np
 
 from rac_runtime.bundle import MAX_BATCH
-from rac_runtime.classifier import Classifier, batched
+from rac_runtime.classifier import Classifier
 from rac_runtime.commands import PATH, command, printable, runtime_options
 from rac_runtime.errors import RacError
 from rac_runtime.folders import image_files
-from rac_runtime.images import Pixels, Preprocessing
+from rac_runtime.plan import Decision
 
 
-class _Reader:
-    """Reports what it cannot read, and goes on."""
+class _Files:
+    """Lists the images, and reports what cannot be read without stopping."""
 
-    def __init__(self, preprocessing: Preprocessing) -> None:
-        self._preprocessing = preprocessing
+    def __init__(self) -> None:
+        self.pending: deque[Path] = deque()
+        """Listed, and not yet decided."""
         self.failed = False
 
-    def read(self, sources: Sequence[Path]) -> Iterator[tuple[Path, Pixels]]:
+    def under(self, sources: Sequence[Path]) -> Iterator[Path]:
         for source in sources:
             path = None
             for path in image_files(source) if source.is_dir() else [source]:
-                try:
-                    yield path, self._preprocessing.prepare(path)
-                except RacError as error:
-                    self._report(str(error))
+                self.pending.append(path)
+                yield path
             if path is None:
                 self._report(f"there are no images in {source}")
+
+    def skip(self, _position: int, error: RacError) -> None:
+        self.pending.popleft()
+        self._report(str(error))
 
     def _report(self, message: str) -> None:
         self.failed = True
@@ -50,23 +53,18 @@ def main(bundle: Path, images: tuple[Path, ...], as_json: bool, batch: int | Non
 
     Prints a line for each image: file, label, class, decided, confidence, exit.
     """
+    files = _Files()
     with Classifier(bundle, max_batch=batch, **options) as classifier:
-        reader = _Reader(classifier.preprocessing)
-        for group in batched(reader.read(images), classifier.max_batch):
-            paths, pixels = zip(*group, strict=True)
-            columns = (column.tolist() for column in classifier.classify(np.stack(pixels)))
-            lines = [
-                _line(as_json, str(path), label, classifier.classes[label], *rest)
-                for path, label, *rest in zip(paths, *columns, strict=True)
-            ]
-            click.echo("\n".join(lines))
-    if reader.failed:
+        for decision in classifier.stream(files.under(images), files.skip):
+            click.echo(
+                _line(as_json, str(files.pending.popleft()), classifier.classes[decision.label], decision)
+            )
+    if files.failed:
         raise SystemExit(1)
 
 
-def _line(
-    as_json: bool, file: str, label: int, name: str, decided: bool, confidence: float, stage: int
-) -> str:
+def _line(as_json: bool, file: str, name: str, decision: Decision) -> str:
+    _, label, decided, confidence, stage = decision
     if as_json:
         record = {"file": file, "label": label, "class": name, "decided": decided}
         return json.dumps({**record, "confidence": round(confidence, 6), "exit": stage})

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import click
 
 from rac_runtime.errors import RacError, log, missing_package
+from rac_runtime.gpu.executor import SCHEDULES
 
 PATH = click.Path(path_type=Path)
 Callback = TypeVar("Callback", bound=Callable[..., Any])
@@ -90,6 +91,14 @@ def percent(text: str) -> float:
         raise ValueError(f"{text!r} is not a percentage") from None
 
 
+def multiple(text: str) -> float:
+    """`1.2`, `1,2` or `1.2x`."""
+    try:
+        return float(str(text).strip().lower().removesuffix("x").replace(",", "."))
+    except ValueError:
+        raise ValueError(f"{text!r} is not a multiple of the whole model's time, such as 1.2x") from None
+
+
 def minutes(text: str) -> float:
     """`10`, `10m`, `90s` or `1.5h`."""
     found = re.fullmatch(
@@ -98,6 +107,15 @@ def minutes(text: str) -> float:
     if not found:
         raise ValueError(f"{text!r} is not a time such as 10 (minutes), 90s or 2h")
     return float(found[1].replace(",", ".")) * {"s": 1 / 60, "h": 60}.get(found[2], 1)
+
+
+def megabytes(text: str) -> int:
+    """`256`, `256M`, `256 MiB` or `1.5GB`, in units of 2^20 bytes."""
+    found = re.fullmatch(r"(\d*[.,]?\d+) *(?:(m|g)i?b?)?", str(text).strip().lower())
+    size = round(float(found[1].replace(",", ".")) * (1024 if found[2] == "g" else 1)) if found else 0
+    if not 1 <= size <= 1 << 20:
+        raise ValueError(f"{text!r} is not a size such as 256 (megabytes) or 1G")
+    return size
 
 
 def image_size(text: str) -> tuple[int, int]:
@@ -111,7 +129,10 @@ def runtime_options(callback: Callback) -> Callback:
     """The options of every command that opens a bundle."""
     options = [
         click.option("--device", type=choice("cpu", "cuda", "jetson"), default="cpu"),
-        click.option("--engine", help="onnx, trt or torch.  [default: onnx on the CPU, else as exported]"),
+        click.option("--engine", help="onnx, openvino, trt or torch.  [default: as exported, or onnx]"),
+        click.option(
+            "--schedule", type=choice(*SCHEDULES), help="On a GPU.  [default: the first that works]"
+        ),
         click.option("--threads", type=click.IntRange(1), help="CPU threads.  [default: one per core]"),
         click.option("--point", help="An operating point: fast, balanced or careful.  [default: balanced]"),
         click.option(

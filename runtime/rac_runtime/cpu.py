@@ -1,13 +1,14 @@
 """A plan on the CPU: parts run one after another on preallocated buffers."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rac_runtime.bundle import Bundle
+from rac_runtime.bundle import ON_CPU, Bundle, part_file
 from rac_runtime.engines.base import Engine, EngineFactory, Launch, Placement, buffers_of
 from rac_runtime.errors import RacError
 from rac_runtime.gpu.arrays import DeviceImages
@@ -17,6 +18,10 @@ from rac_runtime.plan import ACTION, IMAGES, Part, Plan
 Arrays = Mapping[str, NDArray[Any]]
 # Below this, waking a thread pool costs more than it saves.
 _MACS_WORTH_A_POOL = 2_000_000
+
+
+def available_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class _Bindings(dict[int, Launch]):
@@ -57,16 +62,26 @@ class CpuExecutor:
     depth = 1
 
     def __init__(
-        self, bundle: Bundle, plan: Plan, engine: EngineFactory, max_batch: int, threads: int
+        self, bundle: Bundle, plan: Plan, engine: EngineFactory, max_batch: int, threads: int, join: bool
     ) -> None:
         self._arrays = {n: np.zeros(*plan.layout(n, max_batch)) for n in (*plan.tensors, *plan.thresholds)}
 
         def bindings(part: Part) -> _Bindings | _SelectiveBindings:
             pool = threads if part.macs >= _MACS_WORTH_A_POOL else 1
-            loaded = engine(bundle, part, Placement(threads=pool, alone=len(plan.parts) == 1))
+            loaded = engine(
+                bundle, part, Placement(threads=pool, max_batch=max_batch, alone=len(plan.parts) == 1)
+            )
             return (_SelectiveBindings if part.enabled_by else _Bindings)(plan, part, loaded, self._arrays)
 
-        self._stages = [[bindings(part) for part in stage.parts] for stage in plan.stages]
+        def parts(stage: int) -> Sequence[Part]:
+            joined = plan.as_one_part(stage)
+            return (
+                [joined]
+                if join and part_file(joined, ON_CPU) in bundle.checksums
+                else plan.stages[stage].parts
+            )
+
+        self._stages = [list(map(bindings, parts(stage))) for stage in range(len(plan.stages))]
         self._verdicts = [self._arrays[stage.verdict] for stage in plan.stages]
         self._queues = {
             stage: {name: self._arrays[name][:0] for name in plan.carried(stage - 1)}

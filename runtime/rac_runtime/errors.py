@@ -12,11 +12,13 @@ _REMEDIES = {
     "onnx": _TOOLKIT,
     "onnxscript": _TOOLKIT,
     "safetensors": _TOOLKIT,
-    "scipy": _TOOLKIT,
+    "scipy": "install rac-edge with the [cpu], [gpu] or a [jetpack] extra, or install scipy",
     "tqdm": _TOOLKIT,
     "onnxruntime": "install rac-edge with the [onnxruntime], [cpu] or [gpu] extra",
     "cuda": "install rac-edge with the [gpu], [jetpack6] or [jetpack7] extra",
     "tensorrt": "install rac-edge with the [gpu] extra, or on Jetson use the system's python3-libnvinfer",
+    "openvino": "install rac-edge with the [openvino] extra",
+    "pynvml": "install rac-edge with the [gpu] extra",
     "tensorrt_rtx": "install tensorrt-rtx",
 }
 

@@ -14,10 +14,16 @@ IMAGE_SUFFIXES = frozenset(
 Sample = tuple[Path, int]
 
 
-def _visible(folder: Path) -> list["os.DirEntry[str]"]:
+def _visible(folder: Path) -> tuple[list[str], set[str]]:
+    """The names in order, and those of them that are folders."""
+    names, folders = [], set()
     with os.scandir(folder) as entries:
-        visible = (entry for entry in entries if not entry.name.startswith((".", "__MACOSX")))
-        return sorted(visible, key=lambda entry: entry.name)
+        for entry in entries:
+            if not entry.name.startswith((".", "__MACOSX")):
+                names.append(entry.name)
+                if entry.is_dir():
+                    folders.add(entry.name)
+    return sorted(names), folders
 
 
 def image_files(folder: Path, _parents: frozenset[Path] = frozenset()) -> Iterator[Path]:
@@ -25,9 +31,10 @@ def image_files(folder: Path, _parents: frozenset[Path] = frozenset()) -> Iterat
     real = folder.resolve()
     if real in _parents:  # a link that loops
         return
-    for entry in _visible(folder):
-        path = folder / entry.name
-        if entry.is_dir():
+    names, folders = _visible(folder)
+    for name in names:
+        path = folder / name
+        if name in folders:
             yield from image_files(path, _parents | {real})
         elif path.suffix.lower() in IMAGE_SUFFIXES:
             yield path
@@ -37,7 +44,7 @@ def class_names(root: Path) -> list[str]:
     """The class folders in the order that torchvision's ImageFolder gives them."""
     if not root.is_dir():
         raise RacError(f"there is no folder {root}")
-    names = [entry.name for entry in _visible(root) if entry.is_dir()]
+    names = sorted(_visible(root)[1])
     if not names:
         raise RacError(f"{root} has no class folders: put the images in {root / 'CLASS'} for each class")
     folded = set(map(_loosely, names))

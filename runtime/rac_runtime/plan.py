@@ -17,6 +17,7 @@ Positive = Annotated[int, Meta(ge=1)]
 Count = Annotated[int, Meta(ge=0)]
 
 IMAGES = "images"
+DEFAULT_POINT = "balanced"
 # A gate's output, a float32 row per image. One tensor means one copy from the device.
 ACTION, LABEL, CONFIDENCE = range(3)
 
@@ -25,6 +26,19 @@ class Action(IntEnum):
     GO_ON = 0
     ANSWER = 1
     NO_DECISION = 2
+
+
+_ANSWER = Action.ANSWER.value
+
+
+class Decision(NamedTuple):
+    """One image of a stream: its place there, from 0, and the fields of `Result`."""
+
+    position: int
+    label: int
+    decided: bool
+    confidence: float
+    exit: int
 
 
 class Result(NamedTuple):
@@ -41,15 +55,21 @@ class Result(NamedTuple):
 
     @classmethod
     def from_verdicts(cls, verdicts: NDArray[np.float32], exits: NDArray[np.int64]) -> "Result":
-        decided = verdicts[:, ACTION] == Action.ANSWER.value
+        decided = verdicts[:, ACTION] == _ANSWER
         return cls(verdicts[:, LABEL].astype(np.int64), decided, verdicts[:, CONFIDENCE], exits)
+
+    @classmethod
+    def of_first_verdicts(cls, verdicts: NDArray[np.float32]) -> "Result":
+        """Given every stage's verdict on every image, what the scheduler would return."""
+        exits = (verdicts[:, :, ACTION] != Action.GO_ON.value).argmax(0)
+        return cls.from_verdicts(verdicts[exits, np.arange(len(exits))], exits)
 
     @classmethod
     def of_one(cls, verdict: Sequence[float], stage: int) -> "Result":
         """As `from_verdicts`, in a third of the time, which counts when one image takes 100 microseconds."""
         return cls(
             np.array([verdict[LABEL]], np.int64),
-            np.array([verdict[ACTION] == Action.ANSWER]),
+            np.array([verdict[ACTION] == _ANSWER]),
             np.array([verdict[CONFIDENCE]], np.float32),
             np.array([stage], np.int64),
         )
@@ -147,6 +167,25 @@ class Plan(Struct, frozen=True):
     @property
     def parts(self) -> list[Part]:
         return [part for stage in self.stages for part in stage.parts]
+
+    @property
+    def defaults(self) -> dict[str, float]:
+        return {name: threshold.value for name, threshold in self.thresholds.items()}
+
+    def reads_maps(self, part: Part) -> bool:
+        """True of nets, which take images or a layer's maps, and not of gates."""
+        return any(len(self.layout(name, 1)[0]) > 2 for name in part.inputs)
+
+    def as_one_part(self, stage: int) -> Part:
+        parts, verdict = self.stages[stage].parts, self.stages[stage].verdict
+        made = [name for part in parts for name in part.outputs]
+        return Part(
+            f"{parts[-1].name}_stage",
+            tuple(dict.fromkeys(name for part in parts for name in part.inputs if name not in made)),
+            tuple(name for name in made if name in (verdict, *self.carried(stage))),
+            sum(part.macs for part in parts),
+            sum(part.weights for part in parts),
+        )
 
     def layout(self, name: str, batch: int) -> tuple[tuple[int, ...], np.dtype[Any]]:
         """The shape and type of a tensor or threshold at this batch size."""

@@ -14,7 +14,7 @@ import msgspec
 from rac_runtime.errors import RacError
 
 Kind = Literal["run", "bundle"]
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 INDEX = "index.json"
 
 

@@ -24,8 +24,26 @@ def points_table(manifest: Manifest) -> str:
         else f"at most {record['no_decision_budget']:.3g}% of images get no decision"
     )
     return (
-        f"{format_table(rows)}\n\nThe default is balanced. Certified means, each at 95% confidence: "
+        f"{format_table(rows)}\n\nThe default is balanced. The slowest images should take "
+        f"{record['expected_worst_latency']:.2f}x the whole model's time.\n"
+        "Certified means, each at 95% confidence: "
         f"accuracy is at most {asked['max_accuracy_drop']:g} points under the model's; {other}."
+    )
+
+
+def recheck_table(manifest: Manifest) -> str:
+    record = manifest.calibration["recheck"]
+    rows = [["point", "accuracy", "no decision", "wrong", "OPS", "thresholds", ""]]
+    for name, figures in record["points"].items():
+        q, point = msgspec.convert(figures, Quality), manifest.plan.points.get(name)
+        values = point.thresholds if point else manifest.plan.defaults
+        shares = (f"{share:.2f}%" for share in (q.accuracy, q.no_decision, q.wrong))
+        thresholds = ", ".join(f"{key} {value:.3f}" for key, value in values.items())
+        standing = "certified" if point and point.certified else "uncertified"
+        rows.append([name if point else "", *shares, f"{q.ops:.3f}", thresholds, standing])
+    return (
+        f"Rechecked on {record['on']} with {record['images']:,} images, "
+        f"where the model in fp32 scores {record['trunk_accuracy']:.2f}%\n{format_table(rows)}"
     )
 
 

@@ -99,7 +99,7 @@ def test_a_specialist_runs_only_on_the_images_that_its_filter_passed(compound, c
             launch, rows = super().bind(buffers, scratch), buffers[self._part.outputs[0]].shape[0]
             return lambda: (seen.update({self._part.name: rows}), launch())
 
-    with closing(CpuExecutor(stored, plan, Counting, 16, 1)) as executor:
+    with closing(CpuExecutor(stored, plan, Counting, 16, 1, True)) as executor:
         for name, threshold in plan.thresholds.items():
             executor.set_threshold(name, threshold.value)
         Scheduler(plan, executor, 16).run(images)

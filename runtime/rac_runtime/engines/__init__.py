@@ -2,10 +2,16 @@
 
 from rac_runtime.engines.base import EngineFactory
 from rac_runtime.engines.onnxruntime import OnnxRuntimeEngine
+from rac_runtime.engines.openvino import OpenVinoEngine
 from rac_runtime.engines.tensorrt import TensorRtEngine
 from rac_runtime.errors import RacError, missing_package
 
-_BUILT_IN: dict[str, EngineFactory] = {"onnx": OnnxRuntimeEngine, "trt": TensorRtEngine}
+CPU_ENGINES = ("onnx", "openvino")
+_BUILT_IN: dict[str, EngineFactory] = {
+    "onnx": OnnxRuntimeEngine,
+    "openvino": OpenVinoEngine,
+    "trt": TensorRtEngine,
+}
 
 
 def engine_named(name: str) -> EngineFactory:

@@ -1,10 +1,13 @@
 """The interface between the scheduler and an engine."""
 
+import ctypes
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+from numpy.typing import DTypeLike, NDArray
 
 from rac_runtime.bundle import Bundle, Gpu
 from rac_runtime.plan import Part, Plan
@@ -26,6 +29,7 @@ class Placement:
     """The CUDA stream to queue work on, or None for the CPU."""
     gpu: Gpu | None = None
     threads: int = 1
+    max_batch: int = 1
     alone: bool = False
     """No other part shares the cores, so idle threads may spin."""
 
@@ -45,3 +49,9 @@ EngineFactory = Callable[[Bundle, Part, Placement], Engine]
 
 def buffers_of(plan: Plan, part: Part, addresses: Mapping[str, int], batch: int) -> dict[str, Buffer]:
     return {name: Buffer(addresses[name], *plan.layout(name, batch)) for name in part.inputs + part.outputs}
+
+
+def array_at(address: int, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+    """A view of host memory that someone else owns."""
+    memory = (ctypes.c_byte * (math.prod(shape) * np.dtype(dtype).itemsize)).from_address(address)
+    return np.ctypeslib.as_array(memory).view(dtype).reshape(shape)

@@ -1,13 +1,19 @@
 """ONNX Runtime, on the CPU or a CUDA stream."""
 
+import os
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
+
+import numpy as np
 
 from rac_runtime.bundle import Bundle, part_file
 from rac_runtime.engines.base import Buffer, Launch, Placement
 from rac_runtime.errors import RacError, require, summary
 from rac_runtime.plan import Part
+
+# From 1.29 it reports each process and model to Microsoft, unless told not to before it starts.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 _CUDA = "CUDAExecutionProvider"
 _ERRORS_ONLY = 3
@@ -36,22 +42,28 @@ class OnnxRuntimeEngine:
                 )
             provider = (_CUDA, {"user_compute_stream": str(placement.stream), "use_tf32": "0"})
             self._run_options.add_run_config_entry("disable_synchronize_execution_providers", "1")
-        model = bundle.read(part_file(part, "onnx"))
+        model = (
+            bundle.read_for_cpu(part) if placement.stream is None else bundle.read(part_file(part, "onnx"))
+        )
         try:
             self._session = ort.InferenceSession(model, options, providers=[provider], enable_fallback=0)
         except Exception as error:  # its error types share no base of their own
             raise RacError(f"ONNX Runtime cannot load part {part.name}: {summary(error)}") from error
+        self._session._model_bytes = None  # a second copy of the weights, kept only to change providers
         # It falls back to the CPU without a word when CUDA does not start.
         if placement.stream is not None and _CUDA not in self._session.get_providers():
             raise RacError("ONNX Runtime could not start its CUDA provider: check CUDA and cuDNN")
 
     def bind(self, buffers: Mapping[str, Buffer], scratch: int) -> Launch:
-        binding = self._session.io_binding()
+        session, binding = self._session, self._session.io_binding()
+        # A part's CPU form keeps its 8-bit maps unsigned.
+        unsigned = {end.name for end in session.get_inputs() + session.get_outputs() if "uint8" in end.type}
         for names, bind in (
             (self._part.inputs, binding.bind_input),
             (self._part.outputs, binding.bind_output),
         ):
             for name in names:
                 buffer = buffers[name]
-                bind(name, self._device, 0, buffer.dtype.type, buffer.shape, buffer.address)
+                dtype = np.uint8 if name in unsigned else buffer.dtype.type
+                bind(name, self._device, 0, dtype, buffer.shape, buffer.address)
         return partial(self._session.run_with_iobinding, binding, self._run_options)

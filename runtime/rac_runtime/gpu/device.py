@@ -1,6 +1,5 @@
 """The CUDA driver, through cuda-bindings, on the primary context."""
 
-import ctypes
 import math
 from contextlib import ExitStack
 from pathlib import Path
@@ -10,6 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from rac_runtime.bundle import Gpu
+from rac_runtime.engines.base import array_at
 from rac_runtime.errors import RacError, require
 
 _BOARD_COMPATIBLE = Path("/proc/device-tree/compatible")
@@ -76,7 +76,7 @@ class CudaDevice:
         """Host memory that copies and kernels reach at the same address."""
         size = math.prod(shape) * np.dtype(dtype).itemsize
         address = self.acquire("cuMemHostAlloc", "cuMemFreeHost", size, self.driver.CU_MEMHOSTALLOC_DEVICEMAP)
-        return np.frombuffer((ctypes.c_byte * size).from_address(address), dtype).reshape(shape)
+        return array_at(address, shape, dtype)
 
     def stream(self) -> int:
         flags = self.driver.CUstream_flags.CU_STREAM_NON_BLOCKING

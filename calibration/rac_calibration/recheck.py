@@ -1,0 +1,152 @@
+"""Fits a bundle's thresholds again on what its own engines make of labelled images. Needs no torch."""
+
+from collections.abc import Callable, Mapping
+from itertools import takewhile
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+from msgspec.structs import replace
+
+from rac_calibration.abstention import within_budget, within_error
+from rac_calibration.bounds import RISK, drop_p, keeps_classes
+from rac_runtime import RacError, Result
+from rac_runtime.bundle import Manifest
+from rac_runtime.errors import log
+from rac_runtime.folders import class_label
+from rac_runtime.plan import DEFAULT_POINT, OperatingPoint
+from rac_runtime.quality import Labels, measure
+
+Thresholds = Mapping[str, float]
+# The share of each threshold's distance from its strictest value that is left, from as calibrated to none.
+_LADDER = (*(0.85**rung for rung in range(28)), 0.0)
+_NOT_ABOUT_LEAVING = ("overrule", "abstain")
+_LEEWAY = 0.5  # in points, for policies that promise no accuracy
+
+
+class _Rung(NamedTuple):
+    thresholds: Thresholds
+    drop: float
+    proven: bool
+    keeps_classes: bool
+
+
+def as_calibrated(manifest: Manifest) -> dict[str, OperatingPoint]:
+    """The points before any recheck, so that each starts afresh. A plan with none has its thresholds."""
+    if "as_calibrated" in manifest.calibration:
+        return msgspec.convert(manifest.calibration["as_calibrated"], dict[str, OperatingPoint])
+    return manifest.plan.points or {DEFAULT_POINT: OperatingPoint(manifest.plan.defaults, False)}
+
+
+class Recheck:
+    """`decide` gives the bundle's results at any thresholds; `trunk_labels` are the FP32 model's."""
+
+    def __init__(
+        self, manifest: Manifest, decide: Callable[[Thresholds], Result], labels: Labels, trunk_labels: Labels
+    ) -> None:
+        self._manifest, self._decide, self._labels, self._trunk_labels = (
+            manifest,
+            decide,
+            labels,
+            trunk_labels,
+        )
+        record = manifest.calibration
+        self._asked: dict[str, Any] = record.get("guarantees", {})
+        lost = max(0, record["validation"]["whole"]["accuracy"] - record["validation"]["ours"]["accuracy"])
+        self._limit = self._asked.get("max_accuracy_drop", lost + _LEEWAY) / 100
+        names = self._asked.get("protect", ())
+        self._protected = [
+            class_label(name, manifest.classes, name)
+            for name in ([names] if isinstance(names, str) else names)
+        ]
+
+    def manifest(self, subject: str) -> Manifest:
+        """With the thresholds that hold. `subject` names what ran, for the record and for errors."""
+        old, plan = self._manifest, self._manifest.plan
+        calibrated = as_calibrated(old)
+        points = {name: self._refit(name, point, subject) for name, point in calibrated.items()}
+        figures = {}
+        for name, point in points.items():
+            result = self._decide(point.thresholds)
+            figures[name] = measure(result, self._labels, self._trunk_labels, plan.exit_ops(old.whole))
+        trunk_accuracy = 100 * float(np.mean(self._trunk_labels == self._labels))
+        recheck = {
+            "on": subject,
+            "images": len(self._labels),
+            "trunk_accuracy": trunk_accuracy,
+            "points": figures,
+        }
+        record = old.calibration | msgspec.to_builtins({"as_calibrated": calibrated, "recheck": recheck})
+        defaults = points[DEFAULT_POINT].thresholds
+        thresholds = {name: replace(known, value=defaults[name]) for name, known in plan.thresholds.items()}
+        plan = replace(plan, thresholds=thresholds, points=points if plan.points else {})
+        return replace(old, plan=plan, calibration=record)
+
+    def _refit(self, name: str, point: OperatingPoint, subject: str) -> OperatingPoint:
+        rungs = [self._rung(point.thresholds, left) for left in _LADDER]
+        # From the strictest, and stopping at the first failure, so that the risk stays that of one test.
+        proven = list(takewhile(lambda rung: rung.proven, reversed(rungs))) if point.certified else []
+        chosen = next((rung for rung in reversed(proven) if rung.keeps_classes), None)
+        certified = chosen is not None
+        if chosen is None:
+            exact = self._manifest.precision == "fp32"
+            # With no proof to be had, half the limit is left as a margin.
+            chosen = self._measured(rungs, self._limit / 2 if point.certified and not exact else self._limit)
+            if chosen is None:
+                raise self._refusal(name, rungs, subject)
+            # FP32 engines give calibration's own decisions, so its proof stands while they show no harm.
+            certified = point.certified and exact and chosen is rungs[0]
+            if point.certified and not certified:
+                log.warning(
+                    "The %s point is within its target on these images, but no longer certified", name
+                )
+        return self._abstaining(dict(chosen.thresholds), certified)
+
+    def _rung(self, calibrated: Thresholds, left: float) -> _Rung:
+        known = self._manifest.plan.thresholds
+        thresholds = {
+            name: value if name in _NOT_ABOUT_LEAVING else value + (known[name].high - value) * (1 - left)
+            for name, value in calibrated.items()
+        }
+        labels = self._labels
+        right, trunk_right = self._decide(thresholds).label == labels, self._trunk_labels == labels
+        lost, gained = labels[trunk_right & ~right], labels[right & ~trunk_right]
+        promised = bool(self._asked)
+        return _Rung(
+            {name: min(value, known[name].high) for name, value in thresholds.items()},
+            (len(lost) - len(gained)) / len(labels),
+            promised and drop_p(len(lost), len(gained), len(labels), self._limit) <= RISK,
+            not promised or keeps_classes(lost, gained, len(self._manifest.classes), self._protected),
+        )
+
+    def _measured(self, rungs: list[_Rung], aim: float) -> _Rung | None:
+        allowed = [rung for rung in rungs if rung.keeps_classes and rung.drop <= self._limit]
+        return min(allowed, key=lambda rung: max(aim, rung.drop), default=None)
+
+    def _refusal(self, name: str, rungs: list[_Rung], subject: str) -> RacError:
+        trunk, drop = np.mean(self._trunk_labels == self._labels), min(rung.drop for rung in rungs)
+        cause = (
+            f"at best {trunk - drop:.2%} against the model's {trunk:.2%}, "
+            f"and the limit is {100 * self._limit:.3g} points"
+            if drop > self._limit
+            else "a class loses recall at every threshold"
+        )
+        return RacError(
+            f"{subject} breaks the {name} point's target on {len(self._labels):,} images: {cause}. "
+            "Choose a wider precision, or a looser target with rac-calibrate --from"
+        )
+
+    def _abstaining(self, thresholds: dict[str, float], certified: bool) -> OperatingPoint:
+        if not self._asked:
+            return OperatingPoint(thresholds, certified)
+        result, risk = self._decide(thresholds), RISK / len(_LADDER)  # any rung might have been taken
+        if self._asked["max_error"] is None:
+            cutoff = within_budget(
+                result.confidence, self._manifest.calibration["no_decision_budget"] / 100, risk
+            )
+        else:
+            wrong, limit = result.label != self._labels, self._asked["max_error"] / 100
+            cutoff = within_error(result.confidence, result.confidence, wrong, limit, risk)
+        if cutoff.shortfall:
+            log.warning("%s", cutoff.shortfall)
+        return OperatingPoint(thresholds | {"abstain": cutoff.threshold}, certified and cutoff.certified)

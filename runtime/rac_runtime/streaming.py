@@ -1,0 +1,84 @@
+"""Decodes images on other threads, a bounded way ahead of the classifier."""
+
+import os
+import threading
+from collections.abc import Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from queue import Queue
+
+from rac_runtime.errors import RacError
+from rac_runtime.images import ImageSource, Pixels, Preprocessing
+
+Decoded = Pixels | RacError
+# Handing a file to another thread costs about as much as decoding a thumbnail does.
+_BYTES_WORTH_A_THREAD = 16_000
+
+
+class _Reader(threading.Thread):
+    """Queues each image or its future, then None, or whatever the source raised."""
+
+    def __init__(
+        self, sources: Iterable[ImageSource], preprocessing: Preprocessing, ahead: int, threads: int
+    ) -> None:
+        super().__init__(name="rac-reader", daemon=True)  # a camera may never deliver another frame
+        self._sources, self._preprocessing, self._threads = sources, preprocessing, threads
+        self.queue: Queue[Decoded | Future[Decoded] | tuple[BaseException] | None] = Queue(ahead)
+        self.unwanted = False
+
+    def run(self) -> None:
+        decoders = ThreadPoolExecutor(self._threads, "rac-decoder")
+        try:
+            for source in self._sources:
+                # Frames are taken here, before the source can refill its buffer.
+                shared = self._threads > 1 and _is_large_file(source)
+                self.queue.put(decoders.submit(self._decode, source) if shared else self._decode(source))
+                if self.unwanted:
+                    return
+            self.queue.put(None)
+        except BaseException as error:
+            self.queue.put((error,))
+        finally:
+            decoders.shutdown(cancel_futures=self.unwanted)
+
+    def _decode(self, source: ImageSource) -> Decoded:
+        try:
+            return self._preprocessing.prepare(source)
+        except RacError as error:
+            return error
+
+
+def _is_large_file(source: object) -> bool:
+    with suppress(OSError, ValueError):  # decoding will say what is wrong
+        return isinstance(source, str | os.PathLike) and Path(source).stat().st_size > _BYTES_WORTH_A_THREAD
+    return False
+
+
+def decoded_groups(
+    sources: Iterable[ImageSource], preprocessing: Preprocessing, most: int, threads: int
+) -> Generator[list[Decoded], None, None]:
+    """In order, whatever is ready each time: single frames from a camera, and full groups from a folder."""
+    reader = _Reader(sources, preprocessing, most, threads)
+    reader.start()
+    queue, group = reader.queue, list[Decoded]()
+    try:
+        while True:
+            if group and (len(group) == most or queue.empty()):
+                yield group
+                group = []
+            item = queue.get()
+            if group and (
+                item is None or isinstance(item, tuple) or (isinstance(item, Future) and not item.done())
+            ):
+                yield group
+                group = []
+            if item is None:
+                return
+            if isinstance(item, tuple):
+                raise item[0]
+            group.append(item.result() if isinstance(item, Future) else item)
+    finally:
+        reader.unwanted = True
+        while not queue.empty():  # so that a reader waiting for room can end
+            queue.get()
