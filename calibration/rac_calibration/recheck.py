@@ -19,7 +19,8 @@ from rac_runtime.quality import Labels, measure
 
 Thresholds = Mapping[str, float]
 # The share of each threshold's distance from its strictest value that is left, from as calibrated to none.
-_LADDER = (*(0.85**rung for rung in range(28)), 0.0)
+# Calibration leaves a point on the edge of its proof, so the first steps are small.
+_LADDER = (*(0.97 ** (rung + rung**2 / 6) for rung in range(28)), 0.0)
 _NOT_ABOUT_LEAVING = ("overrule", "abstain")
 _LEEWAY = 0.5  # in points, for policies that promise no accuracy
 

@@ -1,9 +1,10 @@
 """INT8 as pairs of QuantizeLinear and DequantizeLinear, with symmetric per-channel weights.
 
 TensorRT wants signed values with no offset, quantised only where a layer reads them. ONNX Runtime's CPU
-kernels want unsigned ones, quantised after every layer too. Both forms share their scales.
+kernels want unsigned ones, quantised after every layer too. Both forms clip at the same values.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
@@ -17,7 +18,8 @@ from rac_export.precision.editing import float_values, rebuilt, renamed
 from rac_export.precision.survey import Range
 
 _STEPS = 127
-# AVX2 adds two products in 16 bits. That holds for inputs to 127; those offset by 128 need smaller weights.
+_UNSIGNED_STEPS = 255
+# AVX2 adds two products in 16 bits. Inputs near 0 rarely overflow that, but those offset by 128 would.
 _STEPS_BESIDE_AN_OFFSET = 63
 _SMALL_HEAD = 1 << 18  # below this, a linear layer stays exact and costs little
 _KEEPS_VALUES = ("MaxPool", "Slice")
@@ -30,8 +32,11 @@ _LARGEST_BIAS = 2.0**30
 
 
 class Grid(NamedTuple):
-    scale: float
+    limit: float
     signed: bool
+
+    def scale(self, on_cpu: bool) -> np.float32:
+        return np.float32(self.limit / (_UNSIGNED_STEPS if on_cpu and not self.signed else _STEPS))
 
     @classmethod
     def for_model(
@@ -41,7 +46,10 @@ class Grid(NamedTuple):
         for node in model.graph.node:
             for name in ranges.keys() & set(node.output):
                 kept = grids.get(node.input[0]) if node.op_type in _KEEPS_VALUES else None
-                grids[name] = kept or cls(ranges[name].best_limit(_STEPS) / _STEPS, ranges[name].low < 0)
+                signed = ranges[name].low < 0
+                grids[name] = kept or cls(
+                    ranges[name].best_limit(_STEPS if signed else _UNSIGNED_STEPS), signed
+                )
         return grids
 
 
@@ -87,7 +95,7 @@ def to_int8(
     def grid_of(name: str) -> list[str]:
         zero = np.array(128 * grids[name].signed, np.uint8) if on_cpu else np.array(0, np.int8)
         return [
-            constant(f"{name}.scale", np.array(grids[name].scale, np.float32)),
+            constant(f"{name}.scale", np.array(grids[name].scale(on_cpu))),
             constant(f"{name}.zero", zero),
         ]
 
@@ -108,10 +116,10 @@ def to_int8(
             weight, *bias = (numpy_helper.to_array(weights[n]) for n in node.input[1:] if n)
             axis = _output_axis(node)
             steps = _STEPS_BESIDE_AN_OFFSET if on_cpu and grid.signed else _STEPS
-            integers, scales = _per_channel(weight, axis, steps, np.abs(sum(bias)) / grid.scale)
+            integers, scales = _per_channel(weight, axis, steps, np.abs(sum(bias)) / grid.scale(on_cpu))
             copy.input[1] = restored(f"{name}.weight", integers, scales, axis)
             if bias and on_cpu:  # TensorRT refuses an integer bias
-                bias_scales = scales * np.float32(grid.scale)
+                bias_scales = scales * grid.scale(on_cpu)
                 integers = np.rint(bias[0] / bias_scales).astype(np.int32)
                 copy.input[2] = restored(f"{name}.bias", integers, bias_scales, 0)
         elif (
@@ -164,4 +172,17 @@ def _per_channel(
     scales = np.maximum(np.abs(weight).max(others), _SMALLEST_WEIGHT) / steps
     # A channel whose weights have died away must still fit its bias in 32 bits.
     scales = np.maximum(scales, bias_in_input_steps / _LARGEST_BIAS).astype(np.float32)
-    return np.rint(weight / np.expand_dims(scales, others)).astype(np.int8), scales
+    exact = np.moveaxis(weight / np.expand_dims(scales, others), axis, 0)
+    # A kernel's taps see much the same value, so errors that cancel there barely reach the output.
+    taps = math.prod(exact.shape[2:])
+    kernels = exact.reshape(-1, taps if taps > 1 else exact[0].size)
+    integers = balanced_rounding(kernels).clip(-steps, steps).reshape(exact.shape)
+    return np.moveaxis(integers, 0, axis).astype(np.int8), scales
+
+
+def balanced_rounding(rows: NDArray[Any]) -> NDArray[Any]:
+    """Each value up or down, so that a row keeps its sum, with the least squared error that allows."""
+    below = np.floor(rows)
+    fractions = rows - below
+    ranks = np.argsort(np.argsort(-fractions, axis=1, kind="stable"), axis=1, kind="stable")
+    return np.asarray(below + (ranks < np.rint(fractions.sum(1, keepdims=True))))
