@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test setup wheelhouse
+.PHONY: demo test test-jetpack setup kernels wheelhouse
 
 demo: $(VENV)/.toolkit
 	$(BIN)/rac-demo
@@ -14,13 +14,20 @@ test: setup
 	$(BIN)/lint-imports
 	$(BIN)/pytest
 
+# The runtime on what JetPack 6 has: Python 3.10, NumPy 1, CUDA 12's bindings and TensorRT 10.3's.
+test-jetpack: setup
+	tests/run_as_jetpack.sh $(BIN)/python
+
 setup: $(VENV)/.development
+
+kernels: setup
+	$(BIN)/python runtime/compile_kernels.py
 
 # What tests/run_on_gpu.sh may lack on a machine with no network, beside torch, ONNX and cuda-bindings.
 GPU_PYTHON ?= 3.12
 wheelhouse: $(VENV)/.toolkit
 	$(BIN)/pip download --quiet --dest $@ --python-version $(GPU_PYTHON) --only-binary :all: \
-		click hypothesis msgspec pillow pytest setuptools tqdm
+		click hypothesis msgspec nvidia-ml-py pillow pytest setuptools tqdm
 
 $(VENV)/.toolkit: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

@@ -35,6 +35,7 @@ from rac_runtime.plan import IMAGES
 from rac_runtime.quality import Labels, measure
 from rac_runtime.storage import to_json, write_file
 from rac_training.weights import load_weights
+from tables import write_tables
 from workloads import RESULTS, Folders, Workload, bench, folder_options, load_images, make, once, settings_of
 
 _POLICIES = {
@@ -151,7 +152,7 @@ def bundles(workload: Workload, images: Pixels, labels: Labels, foreign: tuple[P
         figures[name] = {
             "calibration": settings_of(manifest),
             "quality": measure(result, labels, whole.label, manifest.plan.exit_ops(manifest.whole)),
-            "speed_up": bench(bundle, test, "--threads", 1, "--limit", 512)["speed_up"],
+            "speed_up": bench(bundle, test, "--threads", 1, "--engine", "all", "--limit", 1024)["speed_up"],
         }
     return figures
 
@@ -201,6 +202,7 @@ def main(foreign: tuple[Path, ...], **places: Path) -> None:
     ops = figures["ablations"]["+".join(KINDS)]["quality"]["ops"]
     figures["small net"] = once(work / "small-net.json", lambda: small_net(folders, run, ops, *tensors))
     write_file(RESULTS / "policies.json", to_json(figures))
+    write_tables()
 
 
 if __name__ == "__main__":

@@ -34,7 +34,12 @@ _CIFAR = {
         ".2673,.2564,.2761",
     ),
 }
-NAMES = (*_CIFAR, "resnet18-imagenette")
+TITLES = {
+    "vgg16-cifar10": "VGG16/C10",
+    "resnet56-cifar10": "R56/C10",
+    "resnet56-cifar100": "R56/C100",
+    "resnet18-imagenette": "R18/Imagenette",
+}
 
 
 class Workload(NamedTuple):
@@ -79,25 +84,28 @@ class Folders:
         return Workload(["--model", f"{code}:untrained", "--weights", weights, *data], images / "test", work)
 
 
-def folder_options(callback: Callable[..., None]) -> Callable[..., None]:
+def folder_options(callback: Callable[..., None], required: bool = True) -> Callable[..., None]:
     for name, text in (
         ("--work", "Where runs and bundles go. Finished steps found there are not repeated."),
         ("--models", "Holds architectures.py and the CIFAR weights."),
         ("--data", "Holds cifar10, cifar100 and imagenette2-320, with class folders in each split."),
     ):
-        callback = click.option(name, type=PATH, required=True, help=text)(callback)
+        callback = click.option(name, type=PATH, required=required, help=text)(callback)
     return callback
 
 
-def run_command(name: str, *arguments: object) -> dict[str, float]:
+def run_command(name: str, *arguments: object, quiet: bool = False) -> dict[str, float]:
     """Wall time and peak resident memory. This process stays small, since a child's peak starts from it."""
     began = time.perf_counter()
-    process = subprocess.Popen([Path(sys.executable).with_name(name), *map(str, arguments)])
+    process = subprocess.Popen(
+        [Path(sys.executable).with_name(name), *map(str, arguments)],
+        stdout=subprocess.DEVNULL if quiet else None,
+    )
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise click.ClickException(f"{name} failed")
     return {
-        "seconds": round(time.perf_counter() - began),
+        "seconds": round(time.perf_counter() - began, 2),
         "peak_memory_mb": round(usage.ru_maxrss * 1024 / 1e6),
     }
 

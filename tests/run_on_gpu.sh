@@ -1,9 +1,10 @@
 #!/usr/bin/env bash
-# Runs the GPU tests and a GPU benchmark with this machine's own Python, torch and cuda-bindings.
-# Usage: tests/run_on_gpu.sh OUTPUT_FOLDER
+# Runs the GPU tests and benchmarks/gpu_checks.py with this machine's own Python, torch and cuda-bindings.
+# Usage: tests/run_on_gpu.sh OUTPUT_FOLDER [--data FOLDER --models FOLDER --work FOLDER] [--also RUN IMAGES]...
 set -euo pipefail
 mkdir -p "${1:?give an output folder}"
 output=$(realpath "$1")
+shift
 cd "$(dirname "$0")/.."
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
@@ -15,14 +16,12 @@ python3 -c 'import site; print("\n".join(site.getsitepackages()))' \
 export PATH="$work/venv/bin:$PATH"
 if [ -d wheelhouse ]; then export PIP_NO_INDEX=1 PIP_FIND_LINKS=$PWD/wheelhouse; fi
 extras=$(python -c 'import onnxruntime' 2>/dev/null && echo toolkit || echo cpu)
-pip install --quiet --editable ".[$extras]" pytest hypothesis
+pip install --quiet --editable ".[$extras]" pytest hypothesis nvidia-ml-py
 
 status=0
 pytest -m gpu 2>&1 | tee "$output/gpu-tests.txt" || status=1
-rac-demo -o "$work/demo" --epochs 3
-rac-export "$work/demo/run" --engine torch -o "$work/bundle"
-for batch in 1 64; do
-    rac-bench "$work/bundle" --data "$work/demo/test" --device cuda --batch $batch \
-        --json "$output/demo-batch-$batch.json"
-done
+rac-demo -o "$work/demo" --epochs 3 >/dev/null
+# The stored run has the rac policy, whose parts overlap.
+python benchmarks/gpu_checks.py -o "$output" "$@" \
+    --also "$work/demo/run" "$work/demo/test" --also tests/stored/version1/run "$work/demo/test" || status=1
 exit $status

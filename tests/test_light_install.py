@@ -7,13 +7,20 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import STORED
+
 TOOLKIT = ("torch", "onnx", "onnxscript", "safetensors", "tqdm")
+HIDING = """
+from importlib.machinery import PathFinder
+find = PathFinder.find_spec
+PathFinder.find_spec = lambda name, *rest: None if name in {} else find(name, *rest)
+"""
 
 
 @pytest.fixture
 def command(tmp_path):
     def run(name, *arguments, hidden=TOOLKIT):
-        (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.modules.update(dict.fromkeys({hidden}))")
+        (tmp_path / "sitecustomize.py").write_text(HIDING.format(hidden))
         line = [Path(sys.executable).with_name(name), *map(str, arguments)]
         environment = os.environ | {"PYTHONPATH": str(tmp_path)}
         return subprocess.run(line, env=environment, cwd=tmp_path, capture_output=True, text=True)
@@ -53,3 +60,16 @@ def test_a_missing_package_names_its_extra(command, bundle, run_folder, data, we
         assert result.returncode == 1
         (message,) = result.stderr.splitlines()
         assert extra in message
+
+
+def test_thresholds_are_rechecked_with_no_torch(command, data):
+    result = command("rac-export", STORED / "version3" / "bundle", "--val", data / "test", "-o", "out")
+    assert result.returncode == 0 and "with 1,000 images" in result.stderr, result.stderr
+    assert "ok      onnx on the CPU" in command("rac-check", "out").stdout
+
+
+@pytest.mark.no_gpu
+def test_a_missing_driver_is_one_line(command, bundle, data):
+    pytest.importorskip("cuda.bindings")
+    result = command("rac-run", bundle, data / "test", "--device", "cuda")
+    assert result.stderr.startswith("Error: no CUDA GPU is available") and result.stderr.count("\n") == 1

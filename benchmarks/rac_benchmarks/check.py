@@ -15,7 +15,7 @@ from rac_export.trust import verify_engines
 from rac_runtime import Classifier, RacError
 from rac_runtime.bundle import Bundle
 from rac_runtime.commands import PATH, choice, command, printable
-from rac_runtime.errors import require
+from rac_runtime.errors import require, summary
 from rac_runtime.gpu.device import CudaDevice, is_jetson
 from rac_runtime.gpu.executor import SCHEDULES
 
@@ -44,8 +44,8 @@ class _Findings:
         subject = f"{engine} on the GPU, {schedule} schedule" if schedule else f"{engine} on the CPU"
         try:
             verify_engines(Bundle(bundle), engine, bool(schedule), schedule)
-        except RacError as error:
-            self.say("FAILED", f"{subject}: {error}")
+        except (RacError, RuntimeError) as error:
+            self.say("FAILED", f"{subject}: {summary(error)}")
         else:
             self.say("ok", f"{subject}: gives the reference results")
 
@@ -57,8 +57,8 @@ class _Findings:
                 bundle = scratch / "bundle"
             with Classifier(bundle, "cuda", engine=engine, max_batch=1) as classifier:
                 fastest = SCHEDULES.index(classifier.schedule)
-        except RacError as error:
-            self.say("FAILED", f"{engine} on the GPU: {error}")
+        except (RacError, RuntimeError) as error:
+            self.say("FAILED", f"{engine} on the GPU: {summary(error)}")
             return
         for schedule in SCHEDULES[:fastest]:
             self.say("absent", f"{engine} on the GPU, {schedule} schedule")

@@ -53,11 +53,13 @@ def calibrate(
         torch.default_generator.manual_seed(0)
         job = prepare_job(model, training, validation, unlabelled, classes, preprocessing, Path(folder))
         design = (policy or AutoPolicy()).design(job)
-        kept = job.validation[: min(_KEPT_IMAGES, _KEPT_BYTES // math.prod(preprocessing.shape))]
+        room = min(_KEPT_IMAGES, _KEPT_BYTES // math.prod(preprocessing.shape))
+        skipped = max(0, len(job.validation) - room)  # the first, since gates are fitted on those
+        kept = job.validation[skipped:]
         images = kept.pixels().numpy()
     whole = capture(_Whole(job.trunk.graph), {IMAGES: job.trunk.images}, ["verdict"])
     manifest, graphs = _describe(design, whole, classes, preprocessing, len(job.training))
-    return Run(manifest, graphs, images, kept.labels.numpy(), design.evidence, design.files)
+    return Run(manifest, graphs, images, kept.labels.numpy(), design.evidence, design.files, skipped)
 
 
 def retarget(run: Run, policy: AutoPolicy) -> Run:
@@ -72,7 +74,7 @@ def retarget(run: Run, policy: AutoPolicy) -> Run:
     manifest, graphs = _describe(
         design, run.graphs["whole"], old.classes, old.preprocessing, old.calibration["training_images"]
     )
-    return Run(manifest, graphs, run.images, run.labels, design.evidence, design.files)
+    return Run(manifest, graphs, run.images, run.labels, design.evidence, design.files, run.skipped)
 
 
 def _describe(

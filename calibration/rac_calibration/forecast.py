@@ -66,6 +66,8 @@ class Forecast:
         agreeing = assurance(self.disagreements[:, -1], 0.0, labelled + unlabelled, limit)
         # Among tests that are all but sure to pass, the first wins, which overrules the trunk most freely.
         options = np.column_stack([paired, agreeing if unlabelled else agreeing - np.inf])
+        # Overruling at even odds gains nothing and adds noise to the test, which the beliefs understate.
+        options[:, 0] = -np.inf
         overrules = [*OVERRULES.tolist(), 1.0]
         return [
             Claim(Setting(delta, overrules[best]), best == len(OVERRULES), float(row[best]), cost)

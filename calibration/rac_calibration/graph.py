@@ -81,7 +81,10 @@ class Node(msgspec.Struct, frozen=True, omit_defaults=True):
             return batch if isinstance(argument, BatchSize) else argument
 
         operation = getattr(getattr(torch.ops.aten, self.kind), self.op.partition(".")[2])
-        result = operation(*map(resolve, self.args), **{k: resolve(v) for k, v in self.kwargs.items()})
+        options = {key: resolve(value) for key, value in self.kwargs.items()}
+        if not self.refs:  # it makes a tensor from nothing, which belongs where the others are
+            options["device"] = next(iter(values.values())).device if values else None
+        result = operation(*map(resolve, self.args), **options)
         value: Tensor = result if self.item is None else result[self.item]
         return value
 

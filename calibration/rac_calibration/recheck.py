@@ -1,6 +1,7 @@
 """Fits a bundle's thresholds again on what its own engines make of labelled images. Needs no torch."""
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Collection, Mapping
 from itertools import takewhile
 from typing import Any, NamedTuple
 
@@ -23,11 +24,14 @@ Thresholds = Mapping[str, float]
 _LADDER = (*(0.97 ** (rung + rung**2 / 6) for rung in range(28)), 0.0)
 _NOT_ABOUT_LEAVING = ("overrule", "abstain")
 _LEEWAY = 0.5  # in points, for policies that promise no accuracy
+_STANDARD_ERRORS = 2
 
 
 class _Rung(NamedTuple):
     thresholds: Thresholds
     drop: float
+    doubt: float
+    """How much of the drop may be put down to chance."""
     proven: bool
     keeps_classes: bool
 
@@ -60,12 +64,23 @@ class Recheck:
             class_label(name, manifest.classes, name)
             for name in ([names] if isinstance(names, str) else names)
         ]
+        self._exact = manifest.precision == "fp32"
+        self._warnings: list[str] = []
+        if absent := sorted(set(range(len(manifest.classes))) - set(labels.tolist())):
+            for label in set(absent) & set(self._protected):
+                raise RacError(f"there is no image of the protected class {manifest.classes[label]}")
+            self._warnings.append(
+                f"{len(absent)} classes have no image here, such as {manifest.classes[absent[0]]}, "
+                "so the recheck holds only for the others"
+            )
 
     def manifest(self, subject: str) -> Manifest:
         """With the thresholds that hold. `subject` names what ran, for the record and for errors."""
         old, plan = self._manifest, self._manifest.plan
         calibrated = as_calibrated(old)
         points = {name: self._refit(name, point, subject) for name, point in calibrated.items()}
+        for warning in dict.fromkeys(self._warnings):
+            log.warning("%s", warning)
         figures = {}
         for name, point in points.items():
             result = self._decide(point.thresholds)
@@ -90,23 +105,24 @@ class Recheck:
         chosen = next((rung for rung in reversed(proven) if rung.keeps_classes), None)
         certified = chosen is not None
         if chosen is None:
-            exact = self._manifest.precision == "fp32"
+            exact, trunk_alone = self._exact, self._rung(point.thresholds, 0.0, kept=["abstain"])
             # With no proof to be had, half the limit is left as a margin.
-            chosen = self._measured(rungs, self._limit / 2 if point.certified and not exact else self._limit)
+            aim = self._limit / 2 if point.certified and not exact else self._limit
+            chosen = self._measured(rungs, aim) or self._measured([trunk_alone], aim)
             if chosen is None:
-                raise self._refusal(name, rungs, subject)
+                raise self._refusal(name, [*rungs, trunk_alone], subject)
             # FP32 engines give calibration's own decisions, so its proof stands while they show no harm.
             certified = point.certified and exact and chosen is rungs[0]
             if point.certified and not certified:
-                log.warning(
-                    "The %s point is within its target on these images, but no longer certified", name
+                self._warnings.append(
+                    f"The {name} point is within its target on these images, but no longer certified"
                 )
         return self._abstaining(dict(chosen.thresholds), certified)
 
-    def _rung(self, calibrated: Thresholds, left: float) -> _Rung:
+    def _rung(self, calibrated: Thresholds, left: float, kept: Collection[str] = _NOT_ABOUT_LEAVING) -> _Rung:
         known = self._manifest.plan.thresholds
         thresholds = {
-            name: value if name in _NOT_ABOUT_LEAVING else value + (known[name].high - value) * (1 - left)
+            name: value if name in kept else value + (known[name].high - value) * (1 - left)
             for name, value in calibrated.items()
         }
         labels = self._labels
@@ -116,13 +132,14 @@ class Recheck:
         return _Rung(
             {name: min(value, known[name].high) for name, value in thresholds.items()},
             (len(lost) - len(gained)) / len(labels),
+            0.0 if promised else _STANDARD_ERRORS * math.sqrt(len(lost) + len(gained)) / len(labels),
             promised and drop_p(len(lost), len(gained), len(labels), self._limit) <= RISK,
             not promised or keeps_classes(lost, gained, len(self._manifest.classes), self._protected),
         )
 
     def _measured(self, rungs: list[_Rung], aim: float) -> _Rung | None:
-        allowed = [rung for rung in rungs if rung.keeps_classes and rung.drop <= self._limit]
-        return min(allowed, key=lambda rung: max(aim, rung.drop), default=None)
+        allowed = [rung for rung in rungs if rung.keeps_classes and rung.drop - rung.doubt <= self._limit]
+        return min(allowed, key=lambda rung: max(aim, rung.drop - rung.doubt), default=None)
 
     def _refusal(self, name: str, rungs: list[_Rung], subject: str) -> RacError:
         trunk, drop = np.mean(self._trunk_labels == self._labels), min(rung.drop for rung in rungs)
@@ -132,9 +149,10 @@ class Recheck:
             if drop > self._limit
             else "a class loses recall at every threshold"
         )
+        advice = "Calibrate on images like these" if self._exact else "Choose a wider precision"
         return RacError(
             f"{subject} breaks the {name} point's target on {len(self._labels):,} images: {cause}. "
-            "Choose a wider precision, or a looser target with rac-calibrate --from"
+            f"{advice}{', or set a looser target with rac-calibrate --from' if self._asked else ''}"
         )
 
     def _abstaining(self, thresholds: dict[str, float], certified: bool) -> OperatingPoint:
@@ -145,9 +163,13 @@ class Recheck:
             cutoff = within_budget(
                 result.confidence, self._manifest.calibration["no_decision_budget"] / 100, risk
             )
+            stands = True
         else:
             wrong, limit = result.label != self._labels, self._asked["max_error"] / 100
             cutoff = within_error(result.confidence, result.confidence, wrong, limit, risk)
+            stands = self._exact and wrong[result.decided].sum() <= limit * result.decided.sum()
+        if cutoff.shortfall and stands:  # too few images to improve on calibration's threshold
+            return OperatingPoint(thresholds, certified and self._exact)
         if cutoff.shortfall:
-            log.warning("%s", cutoff.shortfall)
+            self._warnings.append(cutoff.shortfall)
         return OperatingPoint(thresholds | {"abstain": cutoff.threshold}, certified and cutoff.certified)

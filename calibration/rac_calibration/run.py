@@ -76,6 +76,8 @@ class Run:
     """What the policy learnt on the way, such as the relevance matrices."""
     files: Mapping[str, bytes]
     """What the policy needs in order to search again."""
+    skipped: int = 0
+    """How many validation images came before those kept."""
 
     @property
     def comparison(self) -> Comparison:
@@ -84,10 +86,10 @@ class Run:
 
     @property
     def certifying(self) -> slice:
-        """The kept images that no gate was fitted on, or all of them where that would leave too few."""
+        """The kept images that no gate was fitted on."""
         record = self.manifest.calibration
         fitted = self.comparison.images - record.get("certifying_images", self.comparison.images)
-        return slice(fitted if 2 * fitted <= len(self.labels) else 0, None)
+        return slice(max(0, fitted - self.skipped), None)
 
     @property
     def trunk(self) -> Trunk:
@@ -112,7 +114,9 @@ class Run:
     def save(self, path: str | os.PathLike[str]) -> None:
         with writing_folder(Path(path), "run") as draft:
             draft.write(MANIFEST, to_json(self.manifest))
-            draft.write(_VALIDATION, pack_arrays(images=self.images, labels=self.labels))
+            draft.write(
+                _VALIDATION, pack_arrays(images=self.images, labels=self.labels, skipped=self.skipped)
+            )
             draft.write(_EVIDENCE, pack_arrays(**self.evidence))
             for name, content in self.files.items():
                 draft.write(name, content)
@@ -134,4 +138,5 @@ class Run:
             validation["labels"],
             folder.arrays(_EVIDENCE),
             files,
+            int(validation.get("skipped", 0)),
         )

@@ -13,7 +13,7 @@ from rac_runtime.commands import PATH, choice, command, megabytes
 @command
 @click.argument("source", type=PATH)
 @click.option("-o", "--output", type=PATH, required=True, help="The bundle folder to write.")
-@click.option("--engine", type=choice(*ENGINES), default="onnx", help="ONNX parts are always included.")
+@click.option("--engine", type=choice(*ENGINES), help="[default: onnx for a run; a bundle keeps its own]")
 @click.option(
     "--precision", type=choice(*PRECISIONS), help="[default: fp32 for a run; a bundle keeps its own]"
 )
@@ -21,8 +21,7 @@ from rac_runtime.commands import PATH, choice, command, megabytes
 @click.option(
     "--max-batch",
     type=click.IntRange(1, MAX_BATCH),
-    default=DEFAULT_BATCH,
-    help="The largest batch that TensorRT engines take.",
+    help=f"The largest batch that TensorRT engines take.  [default: {DEFAULT_BATCH}, or the bundle's]",
 )
 @click.option(
     "--workspace", "workspace_mb", type=megabytes, help="TensorRT's scratch memory: 256, 256M or 1G."

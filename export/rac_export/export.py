@@ -46,31 +46,39 @@ def export(
     source: "Run | Folder",
     output: Folder,
     *,
-    engine: str = "onnx",
+    engine: str | None = None,
     precision: Precision | None = None,
     validation: Folder | None = None,
-    max_batch: int = DEFAULT_BATCH,
+    max_batch: int | None = None,
     workspace_mb: int | None = None,
 ) -> None:
     """Writes a verified bundle, or nothing. `max_batch` and `workspace_mb` bound TensorRT engines.
 
-    The source is a run or its folder, and `precision` is then "fp32" by default. It may be a bundle, to build
-    "trt" engines or to recheck thresholds on the class folders in `validation`; torch is then not needed.
+    The source is a run or its folder, and the defaults are then "onnx" and "fp32". It may be a bundle, which
+    keeps its own settings, to build "trt" engines or to recheck thresholds on the class folders in
+    `validation`; torch is then not needed.
     """
+    bundle = None
+    if isinstance(source, str | os.PathLike) and stored_kind(Path(source)) == "bundle":
+        bundle = Bundle(source)
+        engine = engine or bundle.manifest.engine
+        if max_batch is None and bundle.manifest.tensorrt:
+            max_batch = bundle.manifest.tensorrt.max_batch
+    engine, max_batch = engine or "onnx", DEFAULT_BATCH if max_batch is None else max_batch
     for kind, given, known in (("engine", engine, ENGINES), ("precision", precision or "fp32", PRECISIONS)):
         if given not in known:
             raise RacError(f"the {kind} must be one of {', '.join(known)}, not {given!r}")
     if engine == "torch" and precision not in (None, "fp32"):
         raise RacError(f"the torch engine runs in fp32 only: choose another engine for {precision}")
+    if bundle:
+        _check_source(bundle, engine, precision, validation)
     on_gpu = engine not in CPU_ENGINES
     absent = _why_no_gpu() if on_gpu else None
     if validation is not None and absent:
         raise RacError(f"the thresholds cannot be rechecked on the {engine} engine: {absent}")
     with writing_folder(Path(output), "bundle") as draft:
         builder = EngineBuilder(max_batch, workspace_mb) if engine == "trt" else None
-        if isinstance(source, str | os.PathLike) and stored_kind(Path(source)) == "bundle":
-            bundle = Bundle(source)
-            _check_source(bundle, engine, precision, validation)
+        if bundle:
             labelled = _from_folder(validation, bundle.manifest) if validation is not None else None
             _copy_bundle(bundle, draft)
         else:
@@ -98,7 +106,7 @@ def _check_source(
             f"{bundle.path} is a bundle in {bundle.manifest.precision}: where the toolkit is installed, run "
             f"`rac-export RUN --precision {precision} -o BUNDLE`, and bring that bundle here"
         )
-    if engine == "torch" or (engine != "trt" and validation is None):
+    if engine == "torch" != bundle.manifest.engine or (engine != "trt" and validation is None):
         raise RacError(
             f"{bundle.path} is a bundle already: export its run, choose --engine trt, or give --val"
         )
@@ -119,6 +127,8 @@ def _write_run(
 
     run = source if isinstance(source, Run) else Run.load(source)
     labelled = _from_folder(validation, run.manifest) if validation is not None else None
+    if not labelled and precision != "fp32" and not len(run.labels[run.certifying]):
+        raise RacError(f"this run keeps no images on which to recheck {precision}: give --val")
     write_run(run, draft, precision, with_graphs=engine == "torch")
     if labelled or precision == "fp32":
         return labelled

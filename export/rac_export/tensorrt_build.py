@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from rac_runtime import RacError
 from rac_runtime.bundle import TensorRtBuild
-from rac_runtime.engines.tensorrt import SYSTEM, logger
+from rac_runtime.engines.tensorrt import SYSTEM, failure, logger
 from rac_runtime.errors import log, require, summary
 from rac_runtime.gpu.device import CudaDevice
 from rac_runtime.plan import Part, Plan
@@ -65,8 +65,9 @@ class EngineBuilder:
             config.add_optimization_profile(profile)
         engine = builder.build_serialized_network(network, config)
         if engine is None:
-            raise RacError(
-                f"TensorRT cannot build part {part.name}: for less memory, lower --max-batch or --workspace"
+            raise failure(
+                f"TensorRT cannot build part {part.name}",
+                "if memory is short, lower --max-batch or --workspace",
             )
         return bytes(engine)
 

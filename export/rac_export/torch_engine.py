@@ -64,7 +64,6 @@ class TorchEngine:
         with (
             torch.cuda.stream(self._stream),
             torch.cuda.use_mem_pool(self._memory, 0),
-            torch.device("cuda:0"),
             _true_float32(),
         ):
             yield

@@ -3,7 +3,7 @@
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sized
 from contextlib import closing
 from itertools import count, islice
 from typing import Literal, TypeVar, cast
@@ -23,6 +23,8 @@ from rac_runtime.scheduler import Executor, Images, Scheduler
 from rac_runtime.streaming import decoded_groups
 
 Item = TypeVar("Item")
+OnError = Callable[[int, RacError], object]
+_LIVE_FRAMES_AHEAD = 2
 # Survivors pool within a group of images, which is also all that is held decoded at once.
 _BATCHES_PER_GROUP = 16
 _BYTES_PER_GROUP = 32 << 20
@@ -32,12 +34,11 @@ class Classifier:
     """Classifies images with a bundle. Calls from several threads take turns.
 
     `device` is "cpu", "cuda" or "jetson". `engine` is "onnx", "openvino", "trt" or "torch"; by default
-    the one that the bundle was exported for, or "onnx" on the other kind of device.
-    `threads` defaults to one per
-    core. Inputs longer than `max_batch` run in pieces. `point` names an operating point, and `thresholds`
-    changes single values of it. `whole` runs the unsplit model, for comparison: at the bundle's precision,
-    or in "fp32". On a GPU, `schedule` insists
-    on "conditional", "stages" or "streams"; by default it is the first of those that works.
+    the one that the bundle was exported for, or "onnx" on the other kind of device. `threads` defaults to
+    one per core. Inputs longer than `max_batch` run in pieces. `point` names an operating point, and
+    `thresholds` changes single values of it. `whole` runs the unsplit model, for comparison: at the bundle's
+    precision, or in "fp32". On a GPU, `schedule` insists on "conditional", "stages" or "streams"; by default
+    it is the first of those that works.
     """
 
     def __init__(
@@ -120,16 +121,27 @@ class Classifier:
         return Result.join(results or [self._run(np.empty((0, *self.preprocessing.shape), np.uint8))])
 
     def stream(
-        self, images: Iterable[ImageSource], on_error: Callable[[int, RacError], object] | None = None
-    ) -> Iterator[Decision]:
+        self, images: Iterable[ImageSource], on_error: OnError | None = None, *, ahead: int | None = None
+    ) -> Generator[Decision, None, None]:
         """Decides each image, in order, while another thread reads ahead. It never waits to fill a batch.
 
         An image that cannot be read raises in its turn, or is passed over if `on_error` takes it.
+        Up to `ahead` images wait to be decided: by default 2 from a source with no length, which may be live.
         """
-        if isinstance(images, str | bytes) or not isinstance(images, Iterable):
+        single = isinstance(images, str | bytes) or (isinstance(images, np.ndarray) and images.ndim < 4)
+        if single or not isinstance(images, Iterable):
             raise RacError("a stream is an iterable of images: give a single image to classify")
+        if ahead is None:
+            ahead = self._group if isinstance(images, Sized) else _LIVE_FRAMES_AHEAD
+        if ahead < 1:
+            raise RacError(f"ahead must be at least 1, not {ahead}")
+        return self._decisions(images, on_error, min(ahead, self._group))
+
+    def _decisions(
+        self, images: Iterable[ImageSource], on_error: OnError | None, ahead: int
+    ) -> Generator[Decision, None, None]:
         positions = count()
-        with closing(decoded_groups(images, self.preprocessing, self._group, self.threads)) as groups:
+        with closing(decoded_groups(images, self.preprocessing, ahead, self.threads)) as groups:
             for group in groups:
                 readable = [item for item in group if not isinstance(item, RacError)]
                 columns = self._run(np.stack(readable)) if readable else ()

@@ -1,6 +1,7 @@
 """rac-run"""
 
 import json
+import sys
 from collections import deque
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -55,7 +56,7 @@ def main(bundle: Path, images: tuple[Path, ...], as_json: bool, batch: int | Non
     """
     files = _Files()
     with Classifier(bundle, max_batch=batch, **options) as classifier:
-        for decision in classifier.stream(files.under(images), files.skip):
+        for decision in classifier.stream(files.under(images), files.skip, ahead=sys.maxsize):
             click.echo(
                 _line(as_json, str(files.pending.popleft()), classifier.classes[decision.label], decision)
             )

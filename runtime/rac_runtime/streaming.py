@@ -14,6 +14,7 @@ from rac_runtime.images import ImageSource, Pixels, Preprocessing
 Decoded = Pixels | RacError
 # Handing a file to another thread costs about as much as decoding a thumbnail does.
 _BYTES_WORTH_A_THREAD = 16_000
+_SECONDS_FOR_A_FRAME = 1.0
 
 
 class _Reader(threading.Thread):
@@ -82,3 +83,4 @@ def decoded_groups(
         reader.unwanted = True
         while not queue.empty():  # so that a reader waiting for room can end
             queue.get()
+        reader.join(_SECONDS_FOR_A_FRAME)  # the caller may be about to release the source

@@ -96,6 +96,14 @@ def test_a_run_reproduces_its_plan_from_its_own_profile(auto_folder, tmp_path):
     assert Run.load(tmp_path / "again").manifest == Run.load(auto_folder).manifest
 
 
+def test_a_latency_limit_bounds_the_slowest_path(auto_folder, tmp_path):
+    unlimited = Run.load(auto_folder).manifest.calibration["expected_worst_latency"]
+    limit = (1 + unlimited) / 2
+    succeeds(main, "--from", auto_folder, "--max-latency", f"{limit}x", "-o", tmp_path / "run")
+    assert Run.load(tmp_path / "run").manifest.calibration["expected_worst_latency"] <= limit < unlimited
+    assert "at least 1" in error_of(main, "--from", auto_folder, "--max-latency", 0.9, "-o", tmp_path / "run")
+
+
 def test_a_new_search_keeps_the_earlier_guarantees_unless_told_otherwise(auto_folder, tmp_path):
     run = tmp_path / "run"
     succeeds(main, "--from", auto_folder, "--max-error", "7,5%", "--protect-class", "Bag", "-o", run)

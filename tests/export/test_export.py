@@ -4,7 +4,6 @@ import numpy as np
 import onnx
 import pytest
 
-from rac_calibration.run import read_graph
 from rac_export import onnx_parts
 from rac_export.agreement import check_decisions
 from rac_export.cli import main
@@ -18,7 +17,8 @@ from tests.support import contents, error_of, succeeds
 def test_each_part_is_a_valid_file_of_its_own_with_a_dynamic_batch(bundle):
     manifest = Bundle(bundle).manifest
     names = [f"{kind}{i}" for kind, count in (("bank", 3), ("gate", 2), ("segment", 4)) for i in range(count)]
-    assert sorted(path.stem for path in (bundle / "parts").iterdir()) == [*names, "whole"]
+    files = (path.stem for path in (bundle / "parts").iterdir())
+    assert sorted(name for name in files if not name.endswith(".cpu")) == [*names, "whole"]
     for part in manifest.parts:
         model = onnx.load(bundle / "parts" / f"{part.name}.onnx")
         onnx.checker.check_model(model, full_check=True)
@@ -47,7 +47,7 @@ def test_a_part_that_disagrees_fails_the_export_and_keeps_the_old_bundle(
         if name == "bank1":
             tensor = max(model.graph.initializer, key=lambda t: len(t.raw_data))
             tensor.raw_data = (np.frombuffer(tensor.raw_data, np.float32) * 1.02).tobytes()
-        return model.SerializeToString()
+        return model
 
     monkeypatch.setattr(onnx_parts, "to_onnx", slightly_wrong)
     assert "part bank1 disagrees with PyTorch" in error_of(main, run_folder, "-o", bundle_copy)
@@ -76,15 +76,12 @@ def test_bad_input_gets_one_line(run_folder, bundle, tmp_path):
 
 
 def test_the_torch_engine_s_parts_are_the_run_s(run, run_folder, bundle, images, tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        onnx_parts, "to_onnx", lambda name, _: (bundle / "parts" / f"{name}.onnx").read_bytes()
-    )
+    monkeypatch.setattr(onnx_parts, "to_onnx", lambda name, _: onnx.load(bundle / "parts" / f"{name}.onnx"))
     succeeds(main, run_folder, "--engine", "torch", "-o", tmp_path / "out")
-    stored, values = Bundle(tmp_path / "out"), run.values(run.manifest.plan, images[:4])
+    stored = Bundle(tmp_path / "out")
     assert stored.manifest.engine == "torch"
-    for part in stored.manifest.plan.parts:
-        outputs = read_graph(stored, part)(*map(values.get, part.inputs))
-        assert all(output.equal(values[name]) for name, output in zip(part.outputs, outputs, strict=True))
+    with Classifier(stored.path, engine="torch", max_batch=8) as classifier:
+        assert classifier.classify(images[:50]).same_decision(run.decide(images[:50])).all()
 
 
 @pytest.fixture(scope="module")

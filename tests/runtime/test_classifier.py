@@ -38,15 +38,15 @@ def test_later_segments_run_only_on_images_that_go_on(bundle, images, expected, 
 
     def counting(self, buffers, scratch):
         launch = bind(self, buffers, scratch)
-        return lambda: calls.append((self._part.name, buffers[self._part.outputs[0]].shape[0])) or launch()
+        return lambda: calls.append((self._part.name, buffers[self._part.outputs[-1]].shape[0])) or launch()
 
     monkeypatch.setattr(OnnxRuntimeEngine, "bind", counting)
     early, late = images[expected.exit == 0], images[expected.exit == 1]
     with Classifier(bundle) as classifier:
         classifier.classify(early[:10])
-        assert "segment3" not in dict(calls)
+        assert "gate1_stage" not in dict(calls)
         classifier.classify(np.concatenate([early[:10], late[:3]]))
-        assert (dict(calls)["segment0"], dict(calls)["segment3"]) == (13, 3)
+        assert (dict(calls)["gate0_stage"], dict(calls)["gate1_stage"]) == (13, 3)
 
 
 def test_delta_changes_at_run_time(bundle, images, expected):
@@ -123,7 +123,8 @@ def test_bad_images_are_refused(classifier, bad, cause):
         ({"threads": 0}, "at least 1"),
         ({"max_batch": 10**9}, "from 1 to 4096"),
         ({"engine": "trt"}, "needs a GPU"),
-        ({"engine": "magic"}, "choose from onnx, trt, torch"),
+        ({"engine": "magic"}, "choose from onnx, openvino, trt"),
+        ({"schedule": "stages"}, "for a GPU"),
         pytest.param({"device": "cuda"}, "no CUDA GPU", marks=pytest.mark.no_gpu),
         pytest.param({"device": "jetson"}, "not a Jetson", marks=pytest.mark.no_gpu),
     ],

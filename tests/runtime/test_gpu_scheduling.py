@@ -137,7 +137,21 @@ def test_the_fastest_schedule_that_works_is_taken(simulation, bundle, images, ex
             schedule(schedule="conditional")
         driver.refusals = {"cuGraphInstantiateWithFlags": "INVALID_VALUE"}
         assert schedule() == "streams"
-        driver.refusals = {}
+        driver.refusals, bind = {}, QueuedEngine.bind
+
+        def refusing_capture(engine, *arguments):
+            run = bind(engine, *arguments)
+
+            def launch():
+                if engine._part.name == "bank1" and driver.objects[engine._stream].capture:
+                    raise RuntimeError("operation not permitted when stream is capturing")
+                run()
+
+            return launch
+
+        monkeypatch.setattr(QueuedEngine, "bind", refusing_capture)
+        assert schedule() == "streams"
+        monkeypatch.setattr(QueuedEngine, "bind", bind)
         monkeypatch.setattr(QueuedEngine, "capturable", False)
         assert schedule() == "streams"
         with pytest.raises(RacError, match="one of conditional, stages, streams"):

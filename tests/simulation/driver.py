@@ -36,7 +36,7 @@ class SimulatedDriver:
         self.calls, self.faults, self.refusals = Counter(), [], {}
         self.objects, self._handles = {LEGACY_STREAM: Position()}, itertools.count(0x1000, 0x10)
         self.blocks, self.pinned, self.foreign = {}, set(), set()
-        self.conditions, self.retained, self.bytes_to_host = {}, 0, 0
+        self.conditions, self.bytes_to_host = {}, 0
         self._contexts, self._kept, self._setters = threading.local(), [], []
 
     def call(self, name, arguments, version):
@@ -116,11 +116,7 @@ class SimulatedDriver:
         put(out, {"COMPUTE_CAPABILITY_MAJOR": 8, "COMPUTE_CAPABILITY_MINOR": 7}[name], ctypes.c_int)
 
     def cuDevicePrimaryCtxRetain(self, out, *_):
-        self.retained += 1
         put(out, PRIMARY)
-
-    def cuDevicePrimaryCtxRelease(self, *_):
-        self.retained -= 1
 
     def cuCtxPushCurrent(self, context, *_):
         assert context == PRIMARY

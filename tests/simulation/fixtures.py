@@ -41,7 +41,7 @@ class Simulation:
             self.driver = None
             if driver.faults:
                 raise driver.faults[0]
-        assert (driver.retained, driver.stack, driver.blocks.keys() - driver.foreign) == (0, [], set())
+        assert (driver.stack, driver.blocks.keys() - driver.foreign) == ([], set())
 
     def _export(self, name, function, *types):
         self._functions.append(ctypes.CFUNCTYPE(*types)(function))

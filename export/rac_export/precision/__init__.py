@@ -6,7 +6,7 @@ import onnx
 from msgspec.structs import replace
 
 from rac_export.precision.half import check_range, to_half
-from rac_export.precision.quantise import Grid, quantised_tensors, to_int8
+from rac_export.precision.quantise import Grid, quantised_tensors, signed_tensors, to_int8
 from rac_export.precision.survey import survey
 from rac_runtime.bundle import ON_CPU, Precision, part_file
 from rac_runtime.images import Pixels
@@ -29,8 +29,10 @@ def narrowed(
     else:
         wanted = {part.name: quantised_tensors(models[part.name], maps, on_cpu=True) for part in nets}
         crossing: dict[str, Grid] = {}
-        for part, ranges in zip(nets, survey(plan, nets, models, images, wanted), strict=True):
-            grids = Grid.for_model(models[part.name], ranges, crossing)
+        seen = survey(plan, nets, models, images, wanted)
+        signs = signed_tensors([models[part.name] for part in nets], seen, maps)
+        for part, ranges, signed in zip(nets, seen, signs, strict=True):
+            grids = Grid.for_model(models[part.name], ranges, signed, crossing)
             crossing |= {name: grids[name] for name in maps & set(part.outputs)}
             for suffix, on_cpu in (("onnx", False), (ON_CPU, True)):
                 files[part_file(part, suffix)] = to_int8(models[part.name], maps, grids, on_cpu)

@@ -12,6 +12,7 @@ from rac_runtime import RacError
 
 _WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum")
 _LARGEST = float(np.finfo(np.float16).max)
+_SMALLEST = float(np.finfo(np.float16).smallest_normal)
 _HEADROOM = 2  # for images unlike those surveyed
 
 
@@ -59,6 +60,11 @@ def to_half(model: onnx.ModelProto, maps: Collection[str]) -> onnx.ModelProto:
                 attribute.i = TensorProto.FLOAT16
             elif attribute.t.data_type == TensorProto.FLOAT:
                 attribute.t.CopyFrom(numpy_helper.from_array(_half(attribute.t)))
+        if node.op_type == "Pad" and node.input[0] in floats:  # TensorRT 10 can fill only with FP32
+            before, after = (f"{node.output[0]}.{side}" for side in ("unpadded", "padded"))
+            nodes.append(helper.make_node("Cast", [copy.input[0]], [before], to=TensorProto.FLOAT))
+            nodes.append(renamed(node, {node.input[0]: before}, {node.output[0]: after}))
+            copy = helper.make_node("Cast", [after], copy.output, to=TensorProto.FLOAT16)
         nodes.append(copy)
         for name in half_names.keys() & read_in_full & set(node.output):
             nodes.append(helper.make_node("Cast", [half_names[name]], [name], to=TensorProto.FLOAT))
@@ -66,4 +72,7 @@ def to_half(model: onnx.ModelProto, maps: Collection[str]) -> onnx.ModelProto:
 
 
 def _half(tensor: TensorProto) -> np.ndarray:
-    return numpy_helper.to_array(tensor).astype(np.float16)
+    values = numpy_helper.to_array(tensor)
+    if values.size == 1 and 0 < abs(values.item()) < _SMALLEST:  # an epsilon that guards a division
+        values = np.sign(values) * _SMALLEST
+    return np.asarray(values, np.float16)

@@ -6,7 +6,7 @@ kernels want unsigned ones, quantised after every layer too. Both forms clip at 
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +23,7 @@ _UNSIGNED_STEPS = 255
 _STEPS_BESIDE_AN_OFFSET = 63
 _SMALL_HEAD = 1 << 18  # below this, a linear layer stays exact and costs little
 _KEEPS_VALUES = ("MaxPool", "Slice")
+_KEEPS_OFFSET = ("AveragePool", "Resize", "Reshape", "Transpose", "Split")
 _FUSED = ("Relu", "Clip")
 # OpenVINO pools other numbers of 8-bit maps ten times slower, so those are quantised after the pooling.
 # ONNX Runtime moves that back by itself.
@@ -40,17 +41,42 @@ class Grid(NamedTuple):
 
     @classmethod
     def for_model(
-        cls, model: onnx.ModelProto, ranges: Mapping[str, Range], given: Mapping[str, "Grid"]
+        cls,
+        model: onnx.ModelProto,
+        ranges: Mapping[str, Range],
+        signed: Collection[str],
+        given: Mapping[str, "Grid"],
     ) -> dict[str, "Grid"]:
         grids = {value.name: given[value.name] for value in model.graph.input if value.name in given}
         for node in model.graph.node:
             for name in ranges.keys() & set(node.output):
                 kept = grids.get(node.input[0]) if node.op_type in _KEEPS_VALUES else None
-                signed = ranges[name].low < 0
-                grids[name] = kept or cls(
-                    ranges[name].best_limit(_STEPS if signed else _UNSIGNED_STEPS), signed
-                )
+                steps = _STEPS if name in signed else _UNSIGNED_STEPS
+                grids[name] = kept or cls(ranges[name].best_limit(steps), name in signed)
         return grids
+
+
+def signed_tensors(
+    models: Sequence[onnx.ModelProto], ranges: Sequence[Mapping[str, Range]], maps: Collection[str]
+) -> list[set[str]]:
+    """For each part: those that go below 0, and all that are concatenated with one, across cuts too.
+
+    OpenVINO gives wrong values where it joins 8-bit maps with and without an offset.
+    """
+
+    def key(part: int, name: str) -> tuple[int | None, str]:
+        return None if name in maps else part, name
+
+    signed = {key(i, name) for i, seen in enumerate(ranges) for name in seen if seen[name].low < 0}
+    alike = [
+        {key(i, name) for name in (*node.input[: None if node.op_type == "Concat" else 1], node.output[0])}
+        for i, model in enumerate(models)
+        for node in model.graph.node
+        if node.op_type in ("Concat", *_KEEPS_VALUES, *_KEEPS_OFFSET)
+    ]
+    while mixed := [group for group in alike if group & signed and group - signed]:
+        signed.update(*mixed)
+    return [{name for name in seen if key(i, name) in signed} for i, seen in enumerate(ranges)]
 
 
 def quantised_tensors(model: onnx.ModelProto, maps: Collection[str], on_cpu: bool) -> set[str]:

@@ -1,7 +1,9 @@
 """ONNX Runtime, on the CPU or a CUDA stream."""
 
 import os
+import sys
 from collections.abc import Mapping
+from contextlib import redirect_stdout
 from functools import partial
 from typing import Any
 
@@ -40,6 +42,8 @@ class OnnxRuntimeEngine:
                 raise RacError(
                     "this onnxruntime has no CUDA provider: replace it with onnxruntime-gpu (the [gpu] extra)"
                 )
+            with redirect_stdout(sys.stderr):  # pip puts CUDA and cuDNN where the loader does not look
+                ort.preload_dlls()
             provider = (_CUDA, {"user_compute_stream": str(placement.stream), "use_tf32": "0"})
             self._run_options.add_run_config_entry("disable_synchronize_execution_providers", "1")
         model = (
@@ -53,6 +57,13 @@ class OnnxRuntimeEngine:
         # It falls back to the CPU without a word when CUDA does not start.
         if placement.stream is not None and _CUDA not in self._session.get_providers():
             raise RacError("ONNX Runtime could not start its CUDA provider: check CUDA and cuDNN")
+        # It would copy such an input once, when it is bound, and answer for those values ever after.
+        if placement.stream is not None and any(
+            m.name == "Cpu" for m in self._session.get_input_memory_infos()
+        ):
+            raise RacError(
+                f"ONNX Runtime has no CUDA kernel for the start of part {part.name}: use the trt engine"
+            )
 
     def bind(self, buffers: Mapping[str, Buffer], scratch: int) -> Launch:
         session, binding = self._session, self._session.io_binding()

@@ -2,6 +2,7 @@
 
 import platform
 import shlex
+from collections import deque
 from collections.abc import Mapping
 from functools import cache
 from importlib.util import find_spec
@@ -10,16 +11,29 @@ from typing import Any
 
 from rac_runtime.bundle import Bundle, Gpu, TensorRtBuild, part_file
 from rac_runtime.engines.base import Buffer, Launch, Placement
-from rac_runtime.errors import RacError, require
+from rac_runtime.errors import RacError, require, summary
 from rac_runtime.plan import Part
 
 SYSTEM = f"{platform.system()} {platform.machine()}"
+_errors: deque[str] = deque(maxlen=1)
 
 
 @cache
 def logger(trt: ModuleType) -> Any:
     """TensorRT keeps the first logger that it is given, so that one must outlive everything."""
-    return trt.Logger(trt.Logger.INTERNAL_ERROR)
+
+    def keep(_self: object, severity: Any, message: str) -> None:
+        if int(severity) <= int(trt.ILogger.ERROR):
+            _errors.append(message)
+
+    return type("ErrorKeeper", (trt.ILogger,), {"log": keep})()
+
+
+def failure(what: str, remedy: str = "") -> RacError:
+    """TensorRT's calls return only that they failed. The reason has gone to the logger."""
+    reason = f" ({summary(RacError(_errors.pop()))})" if _errors else ""
+    _errors.clear()
+    return RacError(what + reason + (remedy and f": {remedy}"))
 
 
 def mismatch(build: TensorRtBuild, gpu: Gpu | None) -> str | None:
@@ -50,7 +64,7 @@ class TensorRtEngine:
         self._runtime = trt.Runtime(logger(trt))
         self._engine = self._runtime.deserialize_cuda_engine(bundle.read(part_file(part, "engine")))
         if self._engine is None:
-            raise RacError(f"{build.library} cannot load part {part.name} on this GPU: {rebuild}")
+            raise failure(f"{build.library} cannot load part {part.name} on this GPU", rebuild)
         self.capturable = True
         self.scratch_bytes: int = self._engine.device_memory_size_v2
         self._settings = trt.ExecutionContextAllocationStrategy.USER_MANAGED
@@ -71,7 +85,7 @@ class TensorRtEngine:
         part, engine = self._part, self._engine
         context = engine.create_execution_context(self._settings)
         if context is None:
-            raise RacError(f"TensorRT cannot set up part {part.name}: the GPU may be short of memory")
+            raise failure(f"TensorRT cannot set up part {part.name}", "the GPU may be short of memory")
         first, profiles = part.inputs[0], range(engine.num_optimization_profiles)
         largest = [engine.get_tensor_profile_shape(first, profile)[2][0] for profile in profiles]
         profile = next(i for i in profiles if largest[i] >= buffers[first].shape[0])
@@ -79,13 +93,13 @@ class TensorRtEngine:
         accepted += [context.set_input_shape(name, buffers[name].shape) for name in part.inputs]
         accepted += [context.set_tensor_address(name, buffer.address) for name, buffer in buffers.items()]
         if not all(accepted):
-            raise RacError(f"TensorRT refuses a batch of {buffers[first].shape[0]} for part {part.name}")
+            raise failure(f"TensorRT refuses a batch of {buffers[first].shape[0]} for part {part.name}")
         context.set_device_memory(scratch, self.scratch_bytes)
         if self._just_in_time:
             self.capturable &= context.is_stream_capturable(self._stream)
 
         def launch() -> None:
             if not context.execute_async_v3(self._stream):
-                raise RacError(f"TensorRT could not queue part {part.name}")
+                raise failure(f"TensorRT could not queue part {part.name}")
 
         return launch

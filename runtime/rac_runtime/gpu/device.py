@@ -41,6 +41,7 @@ class CudaDevice:
                 f"{self.driver_version // 1000}: pip install 'cuda-bindings=={self.driver_version // 1000}.*'"
             )
         self._device = self.call("cuDeviceGet", 0)
+        # Never released, as the CUDA runtime never does: engines' libraries keep state there.
         self.context = self.call("cuDevicePrimaryCtxRetain", self._device)
         self._releases = ExitStack()
         self._streams: list[int] = []
@@ -113,7 +114,6 @@ class CudaDevice:
         with self:
             self.drain()
             self._releases.close()
-        self.driver.cuDevicePrimaryCtxRelease(self._device)
 
     def acquire(self, create: str, destroy: str, *arguments: object) -> int:
         return self.own(self.call(create, *arguments), destroy)

@@ -1,5 +1,7 @@
 """A plan on the GPU. Only images go up, and only verdicts come down."""
 
+from contextlib import suppress
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -50,6 +52,9 @@ class GpuExecutor:
         try:
             if schedule != "streams" and not self._stages.capturable:
                 raise RacError("this engine's work cannot be recorded in a CUDA graph")
+            if schedule == "conditional":
+                # A capture that fails inside a branch damages the graph around it, so a plain one goes first.
+                self._single.prepare(Recorder(self._device, conditional=False))
             recorder = None if schedule == "streams" else Recorder(self._device, schedule == "conditional")
             self._single.prepare(recorder)
             self._pooled.prepare(recorder)
@@ -58,6 +63,8 @@ class GpuExecutor:
             if not slower:
                 raise RacError(refusal) from error
             log.info("Trying the %s schedule, since %s", slower[0], refusal)
+            with suppress(RuntimeError):  # an engine's library may report the same failure once more
+                self._stages.queue(0, 1)
             return self._prepare_first_of(slower)
         return schedule
 

@@ -3,7 +3,7 @@
 from functools import partial
 
 from rac_runtime.engines.base import Launch
-from rac_runtime.errors import RacError
+from rac_runtime.errors import RacError, summary
 from rac_runtime.gpu.device import CudaDevice
 from rac_runtime.gpu.kernels import Kernels
 
@@ -70,7 +70,9 @@ class Recorder:
         self._follows_a_condition = False
         try:
             work()
-        except BaseException:
+        except BaseException as error:
             self._driver.cuStreamEndCapture(stream)
+            if isinstance(error, RuntimeError):  # as other libraries report a call that a capture forbids
+                raise RacError(summary(error)) from error
             raise
         return int(self._device.call("cuStreamEndCapture", stream))

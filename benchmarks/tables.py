@@ -1,0 +1,159 @@
+"""Rewrites the marked tables of the README and docs/benchmarks.md from benchmarks/results."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from workloads import HERE, RESULTS, TITLES
+
+Rows = Iterator[list[object]]
+Results = dict[str, Any]
+_PRECISIONS = ("fp32", "int8")
+_ENGINES = {"onnx": "ORT", "openvino": "OV", "torch": "PyTorch"}
+
+
+def _variants(results: Results) -> Iterator[tuple[list[object], Any]]:
+    for title, figures in results.items():
+        for precision in _PRECISIONS:
+            yield [title, precision.upper()], figures[precision]
+
+
+def _on(speeds: list[Any], engine: str) -> Any:
+    return next(speed for speed in speeds if speed["engine"] == engine)
+
+
+def _ms(milliseconds: float) -> str:
+    return f"{milliseconds:.2f}" if milliseconds < 20 else f"{milliseconds:.0f}"
+
+
+def headline(results: Results) -> Rows:
+    yield ["model, images", "FP32 speed-up", "INT8 speed-up", "accuracy: model, FP32, INT8", "no decision"]
+    for title, figures in results.items():
+        points = [figures[precision]["points"]["balanced"] for precision in _PRECISIONS]
+        accuracies = [points[0]["whole_accuracy"], *(point["quality"]["accuracy"] for point in points)]
+        gains = (f"{figures[precision]['bench'][0]['speed_up']:.1f}x" for precision in _PRECISIONS)
+        yield [
+            title,
+            *gains,
+            ", ".join(f"{a:.2f}%" for a in accuracies),
+            f"{points[0]['quality']['no_decision']:.1f}%",
+        ]
+
+
+def speed(results: Results) -> Rows:
+    setting = ["workload", "precision", "batch", "threads", "speed-up", "engines"]
+    yield [*setting, "mean ms", "p99 ms", "peak MB", "on ORT alone", "rac-run images/s"]
+    for label, figures in _variants(results):
+        for row in figures["bench"]:
+            ours, whole, run = row["ours"], row["whole"], row["rac_run"]
+            same_engine = _on(row["peers"], ours["engine"])
+            yield [
+                *label,
+                row["batch"],
+                row["threads"],
+                f"**{row['speed_up']:.2f}x**",
+                f"{_ENGINES[ours['engine']]} / {_ENGINES[whole['engine']]}",
+                *(f"{_ms(ours[key])} / {_ms(whole[key])}" for key in ("mean_ms", "p99_ms")),
+                f"{ours['peak_memory_mb']:.0f} / {same_engine['peak_memory_mb']:.0f}",
+                f"{_on(row['peers'], 'onnx')['mean_ms'] / _on(row['engines'], 'onnx')['mean_ms']:.2f}x",
+                f"{run['images'] / run['seconds']:.0f}",
+            ]
+
+
+def quality(results: Results) -> Rows:
+    yield "workload|precision|point|accuracy (model)|no decision|wrong (max-softmax)|early|OPS".split("|")
+    for label, figures in _variants(results):
+        points = figures["points"]
+        for name, point in points.items():
+            if name == "balanced" or (label[1] == "FP32" and point["point"] != points["balanced"]["point"]):
+                q = point["quality"]
+                yield [
+                    *label,
+                    name + ("" if point["point"]["certified"] else ", uncertified"),
+                    f"{q['accuracy']:.2f} ({point['whole_accuracy']:.2f})",
+                    f"{q['no_decision']:.2f}",
+                    f"{q['wrong']:.2f} ({point['max_softmax_wrong_at_equal_no_decision']:.2f})",
+                    f"{q['early']:.1f}",
+                    f"{q['ops']:.3f}",
+                ]
+
+
+def overheads(results: Results) -> Rows:
+    yield "workload|precision|cut trunk, ORT|OV|scheduler µs|first answer s, ORT|OV|export".split("|")
+    for label, figures in _variants(results):
+        starts = figures["start_seconds"].values()
+        yield [
+            *label,
+            *(f"{ratio - 1:+.1%}" for ratio in figures["cut_trunk_ratio"].values()),
+            f"{figures['scheduler_microseconds']:.1f}",
+            *(f"{start['easy']:.2f} to {start['hard']:.2f}" for start in starts),
+            f"{figures['export']['seconds']:.0f} s, {figures['export']['peak_memory_mb'] / 1000:.1f} GB",
+        ]
+
+
+def long_runs(results: Results) -> Rows:
+    yield ["images", "seconds", "peak MB"]
+    for run in results["VGG16/C10"]["long_runs"]:
+        yield [f"{run['images']:,}", f"{run['seconds']:.1f}", run["peak_memory_mb"]]
+
+
+def calibration(results: Results) -> Rows:
+    yield ["workload", "before the trunk's end", "calibrate"]
+    for title, figures in results.items():
+        cost, parts = figures["calibrate"], figures["fp32"]["calibration"]["parts"].values()
+        yield [
+            title,
+            "; then ".join(parts),
+            f"{cost['seconds'] / 60:.0f} min, {cost['peak_memory_mb'] / 1000:.1f} GB",
+        ]
+
+
+def policies(results: Results) -> Rows:
+    others, auto = json.loads((RESULTS / "policies.json").read_text()), results["VGG16/C10"]["fp32"]
+    default, searches, small = auto["points"]["balanced"], others["ablations"], others["small net"]
+
+    def row(name: str, q: Any, gain: float | None = None) -> list[object]:
+        shares = (f"{q[key]:.2f}" for key in ("accuracy", "no_decision", "wrong", "early"))
+        return [name, *shares, f"{q['ops']:.3f}", f"{gain:.2f}x" if gain else ""]
+
+    def plain(accuracy: float, ops: float = 1.0) -> dict[str, float]:
+        return {"accuracy": accuracy, "no_decision": 0, "wrong": 100 - accuracy, "early": 0, "ops": ops}
+
+    yield ["", "accuracy", "no decision", "wrong", "early", "OPS", "speed-up"]
+    yield row("whole model", plain(default["whole_accuracy"]), 1)
+    declining = {
+        "no_decision": default["quality"]["no_decision"],
+        "wrong": default["max_softmax_wrong_at_equal_no_decision"],
+    }
+    yield row("max-softmax", plain(default["whole_accuracy"]) | declining, 1)
+    yield row("one distilled net", plain(small["accuracy"], small["ops"]))
+    for key in ("rac", "compound-published", "compound-guarded"):
+        policy, _, variant = key.partition("-")
+        yield row(
+            f"`{policy}`" + (variant and f", {variant}"), others[key]["quality"], others[key]["speed_up"]
+        )
+    for kind, name in (("specialist", "specialists"), ("bank", "banks"), ("front", "front nets")):
+        yield row(f"`auto`, {name} only", searches[kind]["quality"])
+    yield row("**`auto`**", default["quality"], auto["bench"][0]["speed_up"])
+    yield row("`auto`, 1,000 validation images", searches["1000 validation images"]["quality"])
+
+
+def write_tables() -> None:
+    results = {title: json.loads((RESULTS / f"{name}.json").read_text()) for name, title in TITLES.items()}
+    tables = {
+        table.__name__: table
+        for table in (headline, speed, quality, overheads, long_runs, calibration, policies)
+    }
+
+    def fresh(marker: re.Match[str]) -> str:
+        head, *rows = tables[marker[2]](results)
+        lines = ("| " + " | ".join(map(str, row)) + " |\n" for row in (head, ["---"] * len(head), *rows))
+        return marker[1] + "".join(lines)
+
+    for page in (HERE.parent / "README.md", HERE.parent / "docs" / "benchmarks.md"):
+        page.write_text(re.sub(r"(<!-- table: (\w+) -->\n\n)(?:\|.*\n)*", fresh, page.read_text()))
+
+
+if __name__ == "__main__":
+    write_tables()
