@@ -10,7 +10,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from rac_calibration.abstention import within_budget, within_error
-from rac_calibration.bounds import RISK, drop_p, keeps_classes
+from rac_calibration.bounds import RISK, drop_p, keeps_classes, rate_p
 from rac_runtime import RacError, Result
 from rac_runtime.bundle import Manifest
 from rac_runtime.errors import log
@@ -32,6 +32,7 @@ class _Rung(NamedTuple):
     drop: float
     doubt: float
     """How much of the drop may be put down to chance."""
+    early: float
     proven: bool
     keeps_classes: bool
 
@@ -100,24 +101,30 @@ class Recheck:
 
     def _refit(self, name: str, point: OperatingPoint, subject: str) -> OperatingPoint:
         rungs = [self._rung(point.thresholds, left) for left in _LADDER]
+        # FP32 engines give calibration's own decisions, so its proof stands while they show no harm.
+        stands = self._exact and self._measured(rungs[:1], self._limit) is not None
         # From the strictest, and stopping at the first failure, so that the risk stays that of one test.
         proven = list(takewhile(lambda rung: rung.proven, reversed(rungs))) if point.certified else []
-        chosen = next((rung for rung in reversed(proven) if rung.keeps_classes), None)
-        certified = chosen is not None
+        chosen = rungs[0] if stands else next((r for r in reversed(proven) if r.keeps_classes), None)
+        certified = point.certified and chosen is not None
         if chosen is None:
-            exact, trunk_alone = self._exact, self._rung(point.thresholds, 0.0, kept=["abstain"])
+            trunk_alone = self._rung(point.thresholds, 0.0, kept=["abstain"])
             # With no proof to be had, half the limit is left as a margin.
-            aim = self._limit / 2 if point.certified and not exact else self._limit
+            aim = self._limit / 2 if point.certified else self._limit
             chosen = self._measured(rungs, aim) or self._measured([trunk_alone], aim)
             if chosen is None:
                 raise self._refusal(name, [*rungs, trunk_alone], subject)
-            # FP32 engines give calibration's own decisions, so its proof stands while they show no harm.
-            certified = point.certified and exact and chosen is rungs[0]
-            if point.certified and not certified:
-                self._warnings.append(
-                    f"The {name} point is within its target on these images, but no longer certified"
-                )
-        return self._abstaining(dict(chosen.thresholds), certified)
+        refitted = self._abstaining(dict(chosen.thresholds), certified, stands)
+        if point.certified and not refitted.certified:
+            self._warnings.append(
+                f"The {name} point is within its target on these images, but no longer certified"
+            )
+        if 2 * chosen.early < rungs[0].early:
+            self._warnings.append(
+                f"The {name} point is much slower now: {chosen.early:.0%} of images leave early, "
+                f"where {rungs[0].early:.0%} did. More images may prove a faster one"
+            )
+        return refitted
 
     def _rung(self, calibrated: Thresholds, left: float, kept: Collection[str] = _NOT_ABOUT_LEAVING) -> _Rung:
         known = self._manifest.plan.thresholds
@@ -125,14 +132,15 @@ class Recheck:
             name: value if name in kept else value + (known[name].high - value) * (1 - left)
             for name, value in calibrated.items()
         }
-        labels = self._labels
-        right, trunk_right = self._decide(thresholds).label == labels, self._trunk_labels == labels
+        labels, result = self._labels, self._decide(thresholds)
+        right, trunk_right = result.label == labels, self._trunk_labels == labels
         lost, gained = labels[trunk_right & ~right], labels[right & ~trunk_right]
         promised = bool(self._asked)
         return _Rung(
             {name: min(value, known[name].high) for name, value in thresholds.items()},
             (len(lost) - len(gained)) / len(labels),
             0.0 if promised else _STANDARD_ERRORS * math.sqrt(len(lost) + len(gained)) / len(labels),
+            float(np.mean(result.exit < len(self._manifest.plan.stages) - 1)),
             promised and drop_p(len(lost), len(gained), len(labels), self._limit) <= RISK,
             not promised or keeps_classes(lost, gained, len(self._manifest.classes), self._protected),
         )
@@ -155,21 +163,21 @@ class Recheck:
             f"{advice}{', or set a looser target with rac-calibrate --from' if self._asked else ''}"
         )
 
-    def _abstaining(self, thresholds: dict[str, float], certified: bool) -> OperatingPoint:
+    def _abstaining(self, thresholds: dict[str, float], certified: bool, stands: bool) -> OperatingPoint:
         if not self._asked:
             return OperatingPoint(thresholds, certified)
         result, risk = self._decide(thresholds), RISK / len(_LADDER)  # any rung might have been taken
         if self._asked["max_error"] is None:
-            cutoff = within_budget(
-                result.confidence, self._manifest.calibration["no_decision_budget"] / 100, risk
-            )
-            stands = True
+            budget, count = self._manifest.calibration["no_decision_budget"] / 100, len(self._labels)
+            cutoff = within_budget(result.confidence, budget, risk)
+            over = rate_p(int(result.decided.sum()), count, 1 - budget) <= RISK
+            harmless = thresholds["abstain"] > 0 and not over
         else:
             wrong, limit = result.label != self._labels, self._asked["max_error"] / 100
             cutoff = within_error(result.confidence, result.confidence, wrong, limit, risk)
-            stands = self._exact and wrong[result.decided].sum() <= limit * result.decided.sum()
-        if cutoff.shortfall and stands:  # too few images to improve on calibration's threshold
-            return OperatingPoint(thresholds, certified and self._exact)
+            harmless = stands and wrong[result.decided].sum() <= limit * result.decided.sum()
+        if cutoff.shortfall and harmless:  # too few images to improve on calibration's threshold
+            return OperatingPoint(thresholds, certified and stands)
         if cutoff.shortfall:
             self._warnings.append(cutoff.shortfall)
         return OperatingPoint(thresholds | {"abstain": cutoff.threshold}, certified and cutoff.certified)

@@ -171,9 +171,11 @@ def _checked(bundle: Bundle, on_gpu: bool, absent: RacError | None, labelled: La
         manifest = rechecked(bundle, engine, on_gpu, *labelled)
         for line in recheck_table(manifest).splitlines():
             log.info("%s", line)
-    if manifest.tensorrt and manifest.precision != "fp32" and not (labelled and on_gpu):
+    for_a_gpu = manifest.precision == "fp16" or (manifest.precision == "int8" and manifest.tensorrt)
+    if for_a_gpu and not (labelled and on_gpu):
         log.warning(
-            "TensorRT rounds in its own way, so no point is certified until you export again with --val"
+            "A GPU rounds in its own way, so no point is certified until you export there with "
+            "--engine trt --val"
         )
         record = {"as_calibrated": msgspec.to_builtins(manifest.plan.points)} if manifest.plan.points else {}
         points = {name: replace(point, certified=False) for name, point in manifest.plan.points.items()}

@@ -141,7 +141,8 @@ class Classifier:
         self, images: Iterable[ImageSource], on_error: OnError | None, ahead: int
     ) -> Generator[Decision, None, None]:
         positions = count()
-        with closing(decoded_groups(images, self.preprocessing, ahead, self.threads)) as groups:
+        threads = self.threads if ahead > _LIVE_FRAMES_AHEAD else 1  # a live source may rewrite its file
+        with closing(decoded_groups(images, self.preprocessing, ahead, threads)) as groups:
             for group in groups:
                 readable = [item for item in group if not isinstance(item, RacError)]
                 columns = self._run(np.stack(readable)) if readable else ()

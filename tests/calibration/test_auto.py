@@ -74,9 +74,9 @@ def test_the_safest_thresholds_give_the_whole_model_s_labels(auto_bundle, images
 def test_confidence_is_the_chance_of_being_right_at_every_exit(auto):
     result = auto.decide(auto.images)
     for rows in (result.exit == result.exit.min(), result.exit == result.exit.max()):
-        assert result.confidence[rows].mean() == pytest.approx(
-            (result.label == auto.labels)[rows].mean(), abs=0.1
-        )
+        chance = 1 / rows.sum() ** 0.5  # two standard errors, since few images may reach the end
+        right = (result.label == auto.labels)[rows].mean()
+        assert result.confidence[rows].mean() == pytest.approx(right, abs=max(0.1, chance))
 
 
 def test_the_commands_take_a_point(auto_bundle, bundle, data):

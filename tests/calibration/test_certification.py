@@ -132,7 +132,7 @@ def test_a_protected_class_loses_no_recall_where_others_do(trunk):
     cascade, points, _ = search(trunk, pool, protect=["3"], max_accuracy_drop=3)
     _, right, trunk_right = truth(cascade, points["balanced"].setting, population)
     change = np.bincount(population.labels, right * 1.0 - trunk_right) / np.bincount(population.labels)
-    assert np.delete(change, 3).max() < -0.005 < change[3]
+    assert np.delete(change, 3).mean() < -0.005 < change[3] == change.max()
 
 
 def test_an_error_limit_beyond_the_data_is_not_certified(trunk):

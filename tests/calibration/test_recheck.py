@@ -70,6 +70,12 @@ def test_few_images_prove_nothing_new(precision, certified):
     assert (point.certified, point.thresholds["delta"]) == (certified, DELTA)
 
 
+def test_fp32_keeps_its_speed_where_a_narrow_bundle_says_that_it_lost_it(caplog):
+    assert point_of(rechecked(700, lost_below=0.62, precision="fp32")).thresholds["delta"] == DELTA
+    rechecked(4000, lost_below=0.95)
+    assert caplog.text.count("much slower now") == 1
+
+
 def test_few_images_leave_the_no_decision_threshold_as_calibrated(caplog):
     manifest = rechecked(4000, precision="fp32")
     first = replace(

@@ -189,7 +189,7 @@ def test_a_sign_reaches_the_maps_that_an_earlier_part_sends_to_a_join():
 def test_fp16_keeps_an_epsilon_above_zero():
     class Unit(nn.Module):
         def forward(self, x):
-            return x / (x.abs() + 1e-12)
+            return x / x.abs().clamp_min(1e-12)
 
     layers = nn.Conv2d(3, 4, 3), nn.ReLU(), Unit(), nn.Conv2d(4, 3, 6), nn.Flatten()
     files, _, _ = converted(nn.Sequential(Normalise(PIXELS), *layers).eval(), "fp16")

@@ -40,6 +40,15 @@ def test_large_photos_are_decoded_side_by_side_and_stay_in_order(classifier, ima
     assert [d.label for d in classifier.stream(paths)] == classifier.classify(paths).label.tolist()
 
 
+def test_a_camera_may_rewrite_one_file(classifier, images, tmp_path):
+    photos, path = (
+        [Image.fromarray(image).resize((400, 400)) for image in images[:20]],
+        tmp_path / "frame.bmp",
+    )
+    frames = (photo.save(path) or path for photo in photos)
+    assert [d.label for d in classifier.stream(frames)] == classifier.classify(photos).label.tolist()
+
+
 def test_a_camera_gets_each_answer_before_its_next_frame(classifier, images, expected):
     answered = threading.Semaphore(0)
 

@@ -69,7 +69,7 @@ def signed_tensors(
 
     signed = {key(i, name) for i, seen in enumerate(ranges) for name in seen if seen[name].low < 0}
     alike = [
-        {key(i, name) for name in (*node.input[: None if node.op_type == "Concat" else 1], node.output[0])}
+        {key(i, name) for name in (*node.input[: None if node.op_type == "Concat" else 1], *node.output)}
         for i, model in enumerate(models)
         for node in model.graph.node
         if node.op_type in ("Concat", *_KEEPS_VALUES, *_KEEPS_OFFSET)
