@@ -186,10 +186,11 @@ def test_a_sign_reaches_the_maps_that_an_earlier_part_sends_to_a_join():
     assert quantise.signed_tensors([first, second], ranges, {"sent"}) == [{"a", "sent"}, {"b"}]
 
 
-def test_fp16_keeps_an_epsilon_above_zero():
+@pytest.mark.parametrize("guard", [torch.add, torch.clamp_min])
+def test_an_epsilon_survives_export_and_fp16(guard):
     class Unit(nn.Module):
         def forward(self, x):
-            return x / x.abs().clamp_min(1e-12)
+            return x / guard(x.abs(), 1e-12)
 
     layers = nn.Conv2d(3, 4, 3), nn.ReLU(), Unit(), nn.Conv2d(4, 3, 6), nn.Flatten()
     files, _, _ = converted(nn.Sequential(Normalise(PIXELS), *layers).eval(), "fp16")

@@ -1,5 +1,6 @@
 """OpenVINO, on the CPU."""
 
+import math
 import sys
 from collections.abc import Mapping
 from functools import cache, partial
@@ -12,6 +13,7 @@ from rac_runtime.errors import RacError, require, summary
 from rac_runtime.plan import Part
 
 _TELEMETRY = "openvino_telemetry"
+_FASTER_ONE_BY_ONE = 8  # than on a model of open shape
 
 
 def import_openvino() -> ModuleType:
@@ -29,6 +31,14 @@ def import_openvino() -> ModuleType:
 @cache
 def _core() -> Any:
     return import_openvino().Core()
+
+
+def _row_of(buffers: Mapping[str, Buffer], row: int) -> dict[str, Buffer]:
+    """Of a batch of two or more, so that a first size of 1 marks a threshold."""
+    rows = {}
+    for name, (address, (count, *shape), dtype) in buffers.items():
+        rows[name] = Buffer(address + row % count * math.prod(shape) * dtype.itemsize, (1, *shape), dtype)
+    return rows
 
 
 class OpenVinoEngine:
@@ -53,6 +63,9 @@ class OpenVinoEngine:
         """One image and a full batch each get a model of fixed shape, which is faster. The rest share one."""
         part = self._part
         batch = buffers[part.outputs[0]].shape[0]
+        if 1 < batch <= _FASTER_ONE_BY_ONE and batch != self._max_batch:
+            launches = [self.bind(_row_of(buffers, row), scratch) for row in range(batch)]
+            return lambda: [launch() for launch in launches]
         fixed = batch if batch in (1, self._max_batch) else None
         if fixed not in self._compiled:
             model = self._model.clone()
