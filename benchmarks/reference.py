@@ -44,6 +44,7 @@ _BATCHES, _THREADS = (1, 8, 64), (1, 2)
 _TIMED_IMAGES = {32: 1024, 224: 128}  # by image height
 _HEADLINE_FACTOR = 4  # at batch 1 on one thread
 _RUN_FACTOR = 2
+_LATENCY_LIMIT = 1.2
 _LONG_RUNS = (10_000, 100_000)
 
 
@@ -109,6 +110,15 @@ def timings(bundle: Path, test: Path) -> Iterator[dict[str, Any]]:
         yield {key: figures[key] for key in kept} | {"images": limit, "rac_run": run}
 
 
+def latency_limited(work: Path, test: Path) -> dict[str, Any]:
+    run, bundle = work / "limited", work / "limited-bundle"
+    make("rac-calibrate", run, "--from", work / "run", "--max-latency", _LATENCY_LIMIT)
+    make("rac-export", bundle, run)
+    images = _HEADLINE_FACTOR * _TIMED_IMAGES[Bundle(bundle).manifest.preprocessing.height]
+    figures = bench(bundle, test, "--threads", 1, "--engine", "all", "--limit", images)
+    return {key: figures[key] for key in ("speed_up", "ours", "whole")}
+
+
 def measure(workload: Workload, with_long_runs: bool) -> dict[str, Any]:
     options, test, work = workload
     figures = {"calibrate": make("rac-calibrate", work / "run", *options)}
@@ -127,6 +137,8 @@ def measure(workload: Workload, with_long_runs: bool) -> dict[str, Any]:
                 e: apart(work / f"{name}-cut-{e}.json", cut_trunk_ratio, bundle, e) for e in CPU_ENGINES
             },
         }
+    if figures["fp32"]["calibration"]["expected_worst_latency"] > _LATENCY_LIMIT:
+        figures["latency_limited"] = latency_limited(work, test)
     if with_long_runs:
         figures["long_runs"] = [through_rac_run(work / "bundle-int8", test, count) for count in _LONG_RUNS]
     return figures

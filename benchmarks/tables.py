@@ -87,9 +87,18 @@ def overheads(results: Results) -> Rows:
             *label,
             *(f"{ratio - 1:+.1%}" for ratio in figures["cut_trunk_ratio"].values()),
             f"{figures['scheduler_microseconds']:.1f}",
-            *(f"{start['easy']:.2f} to {start['hard']:.2f}" for start in starts),
+            *(f"{max(start.values()):.2f}" for start in starts),
             f"{figures['export']['seconds']:.0f} s, {figures['export']['peak_memory_mb'] / 1000:.1f} GB",
         ]
+
+
+def slow_tail(results: Results) -> Rows:
+    yield ["workload", "default: speed-up", "p99", "`--max-latency 1.2x`: speed-up", "p99"]
+    for title, figures in results.items():
+        default = figures["fp32"]["bench"][0]
+        sides = default, figures.get("latency_limited", default)
+        ratios = (r for s in sides for r in (s["speed_up"], s["ours"]["p99_ms"] / s["whole"]["p99_ms"]))
+        yield [title, *(f"{ratio:.2f}x" for ratio in ratios)]
 
 
 def long_runs(results: Results) -> Rows:
@@ -101,10 +110,10 @@ def long_runs(results: Results) -> Rows:
 def calibration(results: Results) -> Rows:
     yield ["workload", "before the trunk's end", "calibrate"]
     for title, figures in results.items():
-        cost, parts = figures["calibrate"], figures["fp32"]["calibration"]["parts"].values()
+        cost, parts = figures["calibrate"], figures["fp32"]["calibration"]["parts"]
         yield [
             title,
-            "; then ".join(parts),
+            ", ".join(f"`{name}`" for name in parts),
             f"{cost['seconds'] / 60:.0f} min, {cost['peak_memory_mb'] / 1000:.1f} GB",
         ]
 
@@ -143,7 +152,7 @@ def write_tables() -> None:
     results = {title: json.loads((RESULTS / f"{name}.json").read_text()) for name, title in TITLES.items()}
     tables = {
         table.__name__: table
-        for table in (headline, speed, quality, overheads, long_runs, calibration, policies)
+        for table in (headline, speed, quality, overheads, slow_tail, long_runs, calibration, policies)
     }
 
     def fresh(marker: re.Match[str]) -> str:

@@ -15,7 +15,7 @@ needs_openvino = pytest.mark.skipif(not find_spec("openvino"), reason="OpenVINO 
 
 @needs_openvino
 @pytest.mark.parametrize("name", ["version1", "version2-compound", "version3"])
-@pytest.mark.parametrize("batch", [1, 8])
+@pytest.mark.parametrize("batch", [1, 8, 32])
 def test_openvino_decides_as_onnx_runtime_does(images, name, batch):
     path = STORED / name / "bundle"
     with Classifier(path, engine="openvino", max_batch=batch) as one, Classifier(path) as other:
