@@ -10,7 +10,6 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from functools import partial
-from importlib.util import find_spec
 from itertools import combinations
 from pathlib import Path
 from typing import NamedTuple
@@ -19,6 +18,7 @@ import click
 
 from rac_benchmarks.bench import pixels_of, shuffled_samples
 from rac_benchmarks.trace import chrome_trace, trace
+from rac_export.tensorrt_build import installed_library
 from rac_runtime import Classifier, RacError
 from rac_runtime.bundle import Bundle
 from rac_runtime.commands import PATH, choice, command
@@ -141,7 +141,7 @@ def timeline(bundle: Path, test: Path, stem: Path) -> Iterator[Finding]:
 def main(also: tuple[tuple[Path, Path], ...], engine: str | None, output: Path, **folders: Path) -> None:
     """Check the reference workloads, if their folders are given, and any other runs."""
     CudaDevice().close()
-    engine = engine or ("trt" if find_spec("tensorrt") or find_spec("tensorrt_rtx") else "torch")
+    engine = engine or ("trt" if installed_library() else "torch")
     cases = {f"other{number}": pair for number, pair in enumerate(also)}
     if all(folders.values()):
         for name in _TARGETS:

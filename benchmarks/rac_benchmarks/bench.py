@@ -11,7 +11,7 @@ import numpy as np
 
 from rac_benchmarks.contender import Contender
 from rac_benchmarks.energy import NoSensor, Sensor, find_sensor
-from rac_benchmarks.machine import describe_machine
+from rac_benchmarks.machine import describe_machine, installed_cpu_engines
 from rac_benchmarks.report import Report, Speed, Sustained, hardware
 from rac_runtime import Classifier, RacError, Result
 from rac_runtime.bundle import Bundle, Manifest, part_file
@@ -28,7 +28,6 @@ _IMAGES_PER_TURN = 128
 _BYTES_PER_TURN = 4 << 20
 _SUSTAINED_SECONDS = 2.0
 _SUSTAINED_BYTES = 256 << 20
-_CPU_PACKAGES = {"onnx": "onnxruntime", "openvino": "openvino", "torch": "torch"}
 
 
 def shuffled_samples(data: Path, manifest: Manifest, limit: int | None) -> list[Sample]:
@@ -136,7 +135,7 @@ def _engines(bundle: Bundle, device: str) -> tuple[list[str], dict[str, str]]:
     """Those that might run the whole model fastest here, and why an installed one cannot."""
     if device != "cpu":
         return ["trt"] * bool(bundle.manifest.tensorrt), {}
-    installed = [name for name, package in _CPU_PACKAGES.items() if find_spec(package)]
+    installed = installed_cpu_engines() + ["torch"] * bool(find_spec("torch"))
     if "torch" in installed and part_file(bundle.manifest.whole.parts[0], "json") not in bundle.checksums:
         return installed[:-1], {"torch": "only a bundle exported with --engine torch has parts for it"}
     return installed, {}

@@ -3,14 +3,13 @@
 import tempfile
 from collections.abc import Iterator
 from contextlib import closing
-from importlib.util import find_spec
 from pathlib import Path
 
 import click
 
-from rac_benchmarks.machine import describe_machine, installed_versions
+from rac_benchmarks.machine import describe_machine, installed_cpu_engines, installed_versions
 from rac_export.export import export
-from rac_export.tensorrt_build import too_old
+from rac_export.tensorrt_build import installed_library, too_old
 from rac_export.trust import verify_engines
 from rac_runtime import Classifier, RacError
 from rac_runtime.bundle import Bundle
@@ -86,9 +85,7 @@ def main(bundle: Path, device: str | None) -> None:
         findings.say("", f"{name}: {value}")
     for conflict in conflicts(installed_versions(), is_jetson() and device != "cpu"):
         findings.say("FAILED", conflict)
-    cpu_engines = [
-        name for name, package in (("onnx", "onnxruntime"), ("openvino", "openvino")) if find_spec(package)
-    ]
+    cpu_engines = installed_cpu_engines()
     if "onnx" in cpu_engines:
         try:
             providers = require("onnxruntime").get_available_providers()
@@ -98,7 +95,7 @@ def main(bundle: Path, device: str | None) -> None:
     for engine in cpu_engines:
         findings.engine(bundle, engine)
     usable = {
-        "trt": find_spec("tensorrt") or find_spec("tensorrt_rtx"),
+        "trt": installed_library(),
         "onnx": _CUDA_PROVIDER in providers,
         "torch": stored.manifest.engine == "torch",
     }

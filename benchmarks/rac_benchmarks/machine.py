@@ -6,6 +6,7 @@ import re
 import subprocess
 from contextlib import closing, suppress
 from importlib.metadata import distributions
+from importlib.util import find_spec
 from pathlib import Path
 
 from rac_benchmarks.energy import NoSensor, nvml_gpu, text_of
@@ -14,6 +15,7 @@ from rac_runtime.gpu.device import CudaDevice, is_jetson
 _PACKAGES = re.compile(
     r"rac.edge|numpy|onnxruntime(.gpu)?|openvino|tensorrt(.rtx)?|cuda.(bindings|python)|pycuda|torch", re.I
 )
+_CPU_PACKAGES = {"onnx": "onnxruntime", "openvino": "openvino"}
 _JETPACK_OF_L4T = {32: "4", 35: "5", 36: "6", 38: "7", 39: "7"}
 _GPU_CLOCKS = ("gpu-gpc-0", "*.gpu", "*.ga10b", "*.gv11b")
 
@@ -35,6 +37,10 @@ def describe_machine(device: str) -> dict[str, str]:
     elif device != "cpu":
         description |= _nvml_clocks()
     return description | installed_versions()
+
+
+def installed_cpu_engines() -> list[str]:
+    return [name for name, package in _CPU_PACKAGES.items() if find_spec(package)]
 
 
 def installed_versions() -> dict[str, str]:

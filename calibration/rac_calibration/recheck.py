@@ -68,8 +68,8 @@ class Recheck:
         self._exact = manifest.precision == "fp32"
         self._warnings: list[str] = []
         if absent := sorted(set(range(len(manifest.classes))) - set(labels.tolist())):
-            for label in set(absent) & set(self._protected):
-                raise RacError(f"there is no image of the protected class {manifest.classes[label]}")
+            if unchecked := set(absent) & set(self._protected):
+                raise RacError(f"there is no image of the protected class {manifest.classes[min(unchecked)]}")
             self._warnings.append(
                 f"{len(absent)} classes have no image here, such as {manifest.classes[absent[0]]}, "
                 "so the recheck holds only for the others"
@@ -100,9 +100,11 @@ class Recheck:
         return replace(old, plan=plan, calibration=record)
 
     def _refit(self, name: str, point: OperatingPoint, subject: str) -> OperatingPoint:
-        rungs = [self._rung(point.thresholds, left) for left in _LADDER]
+        rungs = [self._rung(point.thresholds, _LADDER[0])]
         # FP32 engines give calibration's own decisions, so its proof stands while they show no harm.
-        stands = self._exact and self._measured(rungs[:1], self._limit) is not None
+        stands = self._exact and self._measured(rungs, self._limit) is not None
+        if not stands:
+            rungs += [self._rung(point.thresholds, left) for left in _LADDER[1:]]
         # From the strictest, and stopping at the first failure, so that the risk stays that of one test.
         proven = list(takewhile(lambda rung: rung.proven, reversed(rungs))) if point.certified else []
         chosen = rungs[0] if stands else next((r for r in reversed(proven) if r.keeps_classes), None)

@@ -106,7 +106,8 @@ def _check_source(
             f"{bundle.path} is a bundle in {bundle.manifest.precision}: where the toolkit is installed, run "
             f"`rac-export RUN --precision {precision} -o BUNDLE`, and bring that bundle here"
         )
-    if engine == "torch" != bundle.manifest.engine or (engine != "trt" and validation is None):
+    lacks_graphs = engine == "torch" and bundle.manifest.engine != "torch"
+    if lacks_graphs or (engine != "trt" and validation is None):
         raise RacError(
             f"{bundle.path} is a bundle already: export its run, choose --engine trt, or give --val"
         )

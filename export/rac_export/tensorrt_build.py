@@ -15,13 +15,17 @@ from rac_runtime.plan import Part, Plan
 _OLDEST = (10, 3)
 
 
+def installed_library() -> Literal["tensorrt", "tensorrt_rtx"] | None:
+    if find_spec("tensorrt"):
+        return "tensorrt"
+    return "tensorrt_rtx" if find_spec("tensorrt_rtx") else None
+
+
 class EngineBuilder:
     """TensorRT where it is installed, and otherwise TensorRT-RTX, which builds with no GPU."""
 
     def __init__(self, max_batch: int, workspace_mb: int | None) -> None:
-        library: Literal["tensorrt", "tensorrt_rtx"] = "tensorrt"
-        if not find_spec("tensorrt") and find_spec("tensorrt_rtx"):
-            library = "tensorrt_rtx"
+        library = installed_library() or "tensorrt"  # whose absence `require` reports
         self._trt: ModuleType = require(library)
         self._workspace_mb, version, gpu = workspace_mb, self._trt.__version__, None
         if library == "tensorrt":
