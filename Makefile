@@ -12,7 +12,7 @@ test: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 # The runtime on what JetPack 6 has: Python 3.10, NumPy 1, CUDA 12's bindings and TensorRT 10.3's.
 test-jetpack: setup
@@ -27,7 +27,7 @@ kernels: setup
 GPU_PYTHON ?= 3.12
 wheelhouse: $(VENV)/.toolkit
 	$(BIN)/pip download --quiet --dest $@ --python-version $(GPU_PYTHON) --only-binary :all: \
-		click hypothesis msgspec nvidia-ml-py pillow pytest setuptools tqdm
+		beautifulsoup4 click filelock hypothesis msgspec nvidia-ml-py pillow pytest setuptools tqdm
 
 $(VENV)/.toolkit: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

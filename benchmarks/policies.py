@@ -29,8 +29,9 @@ from rac_runtime import Classifier
 from rac_runtime.bundle import Bundle
 from rac_runtime.commands import PATH, command
 from rac_runtime.costs import CostProfile
-from rac_runtime.folders import image_files, labelled_files
+from rac_runtime.folders import image_files
 from rac_runtime.images import Pixels
+from rac_runtime.labelled import read_labelled
 from rac_runtime.plan import IMAGES
 from rac_runtime.quality import Labels, measure
 from rac_runtime.storage import to_json, write_file
@@ -161,7 +162,10 @@ def small_net(folders: Folders, run: Run, ops: float, images: Tensor, labels: Te
     """One net of auto's mean cost, distilled as its fronts are, in the time that the larger one gets."""
     manifest, model = run.manifest, runpy.run_path(str(folders.models / "architectures.py"))["vgg16"]()
     load_weights(model, folders.models / "vgg16_cifar10.safetensors")
-    sets = (labelled_files(folders.data / "cifar10" / split, manifest.classes) for split in ("train", "val"))
+    sets = (
+        read_labelled(folders.data / "cifar10" / split, []).samples(manifest.classes)
+        for split in ("train", "val")
+    )
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory(dir=folders.work) as scratch:
         job = prepare_job(model, *sets, (), manifest.classes, manifest.preprocessing, Path(scratch))

@@ -60,7 +60,9 @@ def point_quality(bundle: Path, test: Path) -> dict[str, Any]:
         for name, point in classifier.points.items():
             classifier.set_point(name)
             result = classifier.classify(images)
-            quality = compare(result, whole, labels, manifest.plan.exit_ops(manifest.whole), 0)
+            quality = compare(
+                result, whole, labels, manifest.plan.exit_ops(manifest.whole, point.thresholds), 0
+            )
             wrong = errors_by_confidence[np.count_nonzero(~result.decided) :].sum()
             figures[name] = {
                 "point": point,

@@ -16,8 +16,9 @@ import numpy as np
 
 from rac_runtime.bundle import Manifest
 from rac_runtime.commands import PATH
-from rac_runtime.folders import class_names, image_files, labelled_files
+from rac_runtime.folders import image_files, subfolders
 from rac_runtime.images import Pixels
+from rac_runtime.labelled import read_labelled
 from rac_runtime.quality import Labels
 from rac_runtime.storage import to_json, write_file
 
@@ -135,7 +136,7 @@ def settings_of(manifest: Manifest) -> dict[str, Any]:
 
 
 def load_images(folder: Path, manifest: Manifest) -> tuple[Pixels, Labels]:
-    samples = labelled_files(folder, manifest.classes)
+    samples = read_labelled(folder, ["test"]).samples(manifest.classes)
     pixels = np.stack([manifest.preprocessing.prepare(path) for path, _ in samples])
     return pixels, np.array([label for _, label in samples])
 
@@ -143,7 +144,7 @@ def load_images(folder: Path, manifest: Manifest) -> tuple[Pixels, Labels]:
 def _halves(test: Path, work: Path) -> tuple[Path, Path]:
     """The even and the odd positions of each class's sorted files."""
     folders = work / "even", work / "odd"
-    for name in class_names(test):
+    for name in subfolders(test):
         for position, file in enumerate(image_files(test / name)):
             (folders[position % 2] / name).mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, folders[position % 2] / name / file.name)

@@ -1,5 +1,6 @@
 """One small model, really trained, calibrated and exported once for all tests."""
 
+import fcntl
 import shutil
 from functools import cache
 from importlib.util import find_spec
@@ -54,26 +55,34 @@ def short_training():
         if find_spec("torch"):
             from rac_calibration import teaching
 
-            patch.setattr(teaching, "_MACS_PER_SECOND", teaching._MACS_PER_SECOND / 37.5)
+            patch.setattr(teaching, "_MACS_PER_SECOND", teaching._MACS_PER_SECOND / 22.5)
         yield
 
 
 @pytest.fixture(scope="session")
 def work(tmp_path_factory, pytestconfig):
-    return (pytestconfig.getoption("work") or tmp_path_factory.mktemp("work")).resolve()
+    own = tmp_path_factory.getbasetemp()
+    shared = own.parent if hasattr(pytestconfig, "workerinput") else own  # among pytest-xdist's workers
+    folder = (pytestconfig.getoption("work") or shared / "work").resolve()
+    folder.mkdir(exist_ok=True)
+    return folder
+
+
+def once(path, make):
+    with path.with_name(f".{path.name}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not path.exists():
+            make()
+    return path
 
 
 def made(path, command, *arguments):
-    if not path.exists():
-        succeeds(command, *arguments, "-o", path)
-    return path
+    return once(path, lambda: succeeds(command, *arguments, "-o", path))
 
 
 @pytest.fixture(scope="session")
 def data(work):
-    if not (work / "data").exists():
-        write_images(work / "data", per_class=150)
-    return work / "data"
+    return once(work / "data", lambda: write_images(work / "data", per_class=150))
 
 
 @pytest.fixture(scope="session")
@@ -119,9 +128,9 @@ def images(data, bundle):
 @pytest.fixture(scope="session")
 def expected(work, images, request):
     """PyTorch's decisions."""
-    if not (work / "expected.npz").exists():
-        np.savez(work / "expected.npz", **request.getfixturevalue("run").decide(images)._asdict())
-    result = Result(**np.load(work / "expected.npz"))
+    path = work / "expected.npz"
+    once(path, lambda: np.savez(path, **request.getfixturevalue("run").decide(images)._asdict()))
+    result = Result(**np.load(path))
     assert len(set(zip(result.exit, result.decided, strict=True))) == 4, "every branch of the rule must occur"
     return result
 
@@ -136,8 +145,8 @@ def source(data, weights):
 def mac_costs(work):
     """A device on which only arithmetic takes time, so that plans do not depend on this machine."""
     path = work / "costs.json"
-    path.write_text('{"target": "an adding machine", "per_part": 0, "per_mac": 1e-9, "per_weight": 0}')
-    return path
+    text = '{"target": "an adding machine", "per_part": 0, "per_mac": 1e-9, "per_weight": 0}'
+    return once(path, lambda: path.write_text(text))
 
 
 @pytest.fixture(scope="session")
@@ -148,7 +157,7 @@ def auto_folder(work, source, mac_costs):
 
 @pytest.fixture(scope="session")
 def compound_folder(work, source):
-    return made(work / "compound", calibrate, *source, "--unguarded", "--time-budget", 37.5)
+    return made(work / "compound", calibrate, *source, "--unguarded", "--time-budget", 22.5)
 
 
 @pytest.fixture(scope="session")

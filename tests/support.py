@@ -6,6 +6,8 @@ from pathlib import Path
 
 from click.testing import CliRunner
 
+from rac_runtime.labelled import read_labelled
+
 STORED = Path(__file__).parent / "stored"
 
 
@@ -27,6 +29,10 @@ def error_of(command, *arguments):
     assert last.startswith("Error: ")
     assert not any(word in line for line in before for word in ("Error", "Usage", "Traceback"))
     return last
+
+
+def labelled_files(path, classes=None):
+    return read_labelled(path, ["train"]).samples(classes)
 
 
 def contents(folder):

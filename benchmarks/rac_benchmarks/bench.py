@@ -17,9 +17,9 @@ from rac_runtime import Classifier, RacError, Result
 from rac_runtime.bundle import Bundle, Manifest, part_file
 from rac_runtime.classifier import batched
 from rac_runtime.costs import CostProfile
-from rac_runtime.folders import Sample, labelled_files
 from rac_runtime.gpu.device import is_jetson
 from rac_runtime.images import Pixels
+from rac_runtime.labelled import Sample, read_labelled, readable
 from rac_runtime.quality import compare
 
 ALL = "all"
@@ -31,9 +31,11 @@ _SUSTAINED_BYTES = 256 << 20
 
 
 def shuffled_samples(data: Path, manifest: Manifest, limit: int | None) -> list[Sample]:
-    """In a fixed order that mixes the classes."""
-    files = labelled_files(data, manifest.classes)
-    return [files[i] for i in np.random.default_rng(0).permutation(len(files))[:limit]]
+    """Those that can be read, in a fixed order that mixes the classes."""
+    samples = read_labelled(data, ["test", "val"]).samples(manifest.classes)
+    chosen = (samples[i] for i in np.random.default_rng(0).permutation(len(samples))[:limit])
+    # A pass of its own, since decoding ahead on other threads would disturb the timing.
+    return [sample for _, sample in readable(((s[0], s) for s in chosen), manifest.preprocessing)]
 
 
 def pixels_of(samples: Sequence[Sample], manifest: Manifest) -> Pixels:
@@ -105,7 +107,7 @@ def benchmark(
         Result.join(ours.results),
         trunk,
         np.array([label for _, label in samples]),
-        manifest.plan.exit_ops(manifest.whole),
+        manifest.plan.exit_ops(manifest.whole, settings.thresholds),
         manifest.calibration["validation"]["added_parameters"],
     )
     return Report(

@@ -19,7 +19,7 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 
 @command
 @click.argument("bundle", type=PATH)
-@click.option("--data", type=PATH, required=True, help="Test images, in one folder per class.")
+@click.option("--data", type=PATH, required=True, help="Test images: class folders, .csv or .npz.")
 @click.option("--batch", type=click.IntRange(1, MAX_BATCH), default=1, help="Images per call.")
 @click.option("--limit", type=click.IntRange(1), help="Use only this many images, drawn at random.")
 @click.option("--json", "json_path", type=_FILE, help="Also write the figures here.")

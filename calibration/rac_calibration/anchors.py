@@ -85,6 +85,13 @@ def learn_classes(
         return order
 
     net = two_convolution_net(job.preprocessing, len(classes) + 1)
-    targets = F.one_hot(outputs, len(classes) + 1).float()
-    teach(net, images, targets, mirror=mirror, allowance=allowance, title=title, draw=draw)
+    teach(
+        net,
+        job,
+        lambda rows: F.one_hot(outputs[rows], len(classes) + 1).float(),
+        mirror=mirror,
+        allowance=allowance,
+        title=title,
+        draw=draw,
+    )
     return net

@@ -4,24 +4,24 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 
 import msgspec
-import numpy as np
 
 from rac_calibration.candidates import train_pool
 from rac_calibration.capture import capture
 from rac_calibration.cascade import Cascade, Trial
 from rac_calibration.certification import Certification
+from rac_calibration.fused_gates import ShortcutGate
 from rac_calibration.graph import Graph
 from rac_calibration.local_costs import measure_costs
 from rac_calibration.policy import Design, Job
 from rac_calibration.pool import KINDS, TRUNK, Pool
 from rac_calibration.selection import Selection
 from rac_calibration.targets import Guarantees
-from rac_calibration.teaching import DEFAULT_MINUTES, check_minutes
+from rac_calibration.teaching import check_minutes
 from rac_calibration.trunk import Trunk
 from rac_runtime import RacError
 from rac_runtime.costs import CostProfile
 from rac_runtime.errors import log
-from rac_runtime.plan import DEFAULT_POINT, OperatingPoint, TensorSpec, Threshold
+from rac_runtime.plan import DEFAULT_POINT, OperatingPoint, Shortcut, TensorSpec, Threshold
 from rac_runtime.storage import to_json
 
 PROFILE = "cost-profile.json"
@@ -34,7 +34,7 @@ class AutoPolicy:
 
     guarantees: Guarantees = field(default_factory=Guarantees)
     costs: CostProfile | None = None
-    time_budget: float = DEFAULT_MINUTES
+    time_budget: float | None = None
     parts: Sequence[str] = KINDS
 
     def __post_init__(self) -> None:
@@ -78,8 +78,14 @@ class AutoPolicy:
         trial = Trial(cascade, pool.logits, slice(len(pool.labels)))
         results = {name: trial.result(point.setting) for name, point in points.items()}
         default = points[DEFAULT_POINT].setting._asdict()
+        stages = _stages(pool, trunk, cascade)
+        trunk_s = (
+            *(name for stage in stages for name in stage if name.startswith("segment")),
+            f"gate{len(stages) - 1}",
+        )
         return Design(
-            stages=_stages(pool, trunk, cascade),
+            stages=stages,
+            shortcut=Shortcut({"delta": 1.0, "overrule": 1.0}, trunk_s) if cascade.members else None,
             thresholds={name: Threshold(default[name], low, 1.0) for name, low in _LOWEST.items()},
             added_parameters=sum(member.parameters for member in cascade.members),
             settings={
@@ -92,9 +98,7 @@ class AutoPolicy:
                 "shortfalls": list(certification.shortfalls.values()),
                 "cost_profile": msgspec.to_builtins(costs),
                 "expected_worst_latency": float(cascade.costs[-1]),
-                "expected_speed_up": {
-                    n: 1 / float(np.take(cascade.costs, r.exit).mean()) for n, r in results.items()
-                },
+                "expected_speed_up": {name: 1 / trial.cost(point.setting) for name, point in points.items()},
             },
             evidence={},
             result=results[DEFAULT_POINT],
@@ -124,6 +128,7 @@ def _stages(pool: Pool, trunk: Trunk, cascade: Cascade) -> list[dict[str, Graph]
         stages.append(
             {**(next(segments) if member.layer else {}), member.name: graph, f"gate{index}": gate_graph}
         )
-    inputs = {**evidence, trunk.logits: scores, "overrule": None, "abstain": None}
-    last = capture(cascade.last, inputs, [f"verdict{len(stages)}"])
+    thresholds = dict.fromkeys(["delta"] * bool(stages) + ["overrule", "abstain"])
+    last_gate = ShortcutGate(cascade.last, cascade.alone) if stages else cascade.last
+    last = capture(last_gate, {**evidence, trunk.logits: scores, **thresholds}, [f"verdict{len(stages)}"])
     return [*stages, {**next(segments), f"gate{len(stages)}": last}]

@@ -7,10 +7,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from rac_calibration.capture import capture
 from rac_calibration.features import FeatureFile, Tap
+from rac_calibration.graph import Graph
+from rac_calibration.health import with_health
+from rac_calibration.progress import Progress
+from rac_runtime.plan import TensorSpec
 from rac_training.datasets import shuffled
 from rac_training.loop import fit
 
+MAX_BANK_WEIGHTS = 4_000_000
 _BATCH = 256
 _EPOCHS = 6
 _MIN_STEPS = 400
@@ -39,6 +45,10 @@ class Bank(nn.Module):
     def forward(self, features: Tensor) -> Tensor:
         return F.linear(self._tap(features).flatten(1), self.weight.flatten(1), self.bias)
 
+    def graph(self, output: str) -> Graph:
+        layer = self._tap.layer
+        return with_health(capture(self, {layer.tensor: TensorSpec(layer.shape)}, [output]), layer.health)
+
 
 class BankFamily(nn.Module):
     """The banks for several k at one layer, which train in one pass over the features."""
@@ -53,6 +63,8 @@ class BankFamily(nn.Module):
         self._spread = spread + 0.1 * spread.mean() + 1e-12  # a map that is nearly dead must not be amplified
         self.weights = nn.ParameterList(torch.zeros(*maps.shape, *sample.shape[2:]) for maps in self._chosen)
         self.biases = nn.ParameterList(prior.logit() for _ in ks)
+        self.macs = len(relevance) * self._centre.numel()
+        """Of each bank."""
 
     def forward(self, features: Tensor) -> Tensor:
         """Logits as [images, banks, classes]."""
@@ -85,6 +97,7 @@ def train_banks(
     *,
     joint: bool = False,
     seconds: float = math.inf,
+    progress: Progress | None = None,
 ) -> BankFamily:
     """The cached images must be in shuffled order. `joint` trains one softmax, not a classifier per class."""
     classes, count = len(relevance), features.rows.count
@@ -116,6 +129,9 @@ def train_banks(
         epochs=max(_EPOCHS, math.ceil(_MIN_STEPS / len(runs))),
         steps_per_epoch=len(runs),
         title=f"banks at layer {features.tap.layer.number}",
+        checkpoint=progress.checkpoint(features.tap, count, ks, joint, float(relevance.sum()))
+        if progress
+        else None,
         seconds=seconds,
     )
     return family.requires_grad_(False)

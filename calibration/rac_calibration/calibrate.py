@@ -14,17 +14,21 @@ from rac_calibration.auto import PROFILE, AutoPolicy
 from rac_calibration.capture import capture
 from rac_calibration.gates import SoftmaxGate
 from rac_calibration.graph import Graph
-from rac_calibration.job import prepare_job
+from rac_calibration.job import prepared_job
 from rac_calibration.policy import Design, Policy
 from rac_calibration.pool import Pool
 from rac_calibration.run import Run, first_verdict, plan_of
+from rac_calibration.sanity import check_size
+from rac_calibration.trunk import float_copy
 from rac_runtime import Preprocessing, RacError
 from rac_runtime.bundle import Manifest
 from rac_runtime.costs import CostProfile
 from rac_runtime.images import ImageSource
 from rac_runtime.plan import IMAGES
 from rac_runtime.quality import compare
-from rac_training.datasets import Samples
+from rac_training.datasets import Samples, own_classes
+from rac_training.options import complete
+from rac_training.zoos import carried_preprocessing
 
 _KEPT_IMAGES = 5000
 _KEPT_BYTES = 512 << 20
@@ -35,23 +39,40 @@ def calibrate(
     training: Samples,
     validation: Samples,
     *,
-    classes: Sequence[str],
-    preprocessing: Preprocessing,
+    classes: Sequence[str] | None = None,
+    preprocessing: Preprocessing | None = None,
     policy: Policy | None = None,
     unlabelled: Sequence[ImageSource] = (),
+    expected_accuracy: float | None = None,
     scratch: str | os.PathLike[str] | None = None,
+    resume: str | os.PathLike[str] | None = None,
 ) -> Run:
     """Fits on `training` and chooses on `validation`, which the model must never have trained on.
 
-    The model is left as it is. Pixels and activations are cached under `scratch`, by default the temporary
-    folder.
+    The model is left as it is. `preprocessing` is by default the one that a timm model carries, and `classes`
+    those of `training`, or else the numbers of the model's outputs. Pixels and activations are cached under
+    `scratch`, by default the temporary folder. Finished steps are kept in the folder `resume`, if one is
+    given, where a later call with the same model and images finds them.
     """
+    preprocessing = preprocessing or complete(carried_preprocessing(model))
+    classes = classes if classes is not None else own_classes(training)
+    if classes is None:
+        classes = list(map(str, range(max(2, check_size(float_copy(model), preprocessing, None)))))
     with (
         tempfile.TemporaryDirectory(prefix="rac-calibrate-", dir=scratch) as folder,
         torch.random.fork_rng([]),
+        prepared_job(
+            model,
+            training,
+            validation,
+            unlabelled,
+            classes,
+            preprocessing,
+            expected_accuracy,
+            Path(resume or folder),
+        ) as job,
     ):
         torch.default_generator.manual_seed(0)
-        job = prepare_job(model, training, validation, unlabelled, classes, preprocessing, Path(folder))
         design = (policy or AutoPolicy()).design(job)
         room = min(_KEPT_IMAGES, _KEPT_BYTES // math.prod(preprocessing.shape))
         skipped = max(0, len(job.validation) - room)  # the first, since gates are fitted on those
@@ -81,12 +102,16 @@ def _describe(
     design: Design, whole: Graph, classes: Sequence[str], preprocessing: Preprocessing, training_images: int
 ) -> tuple[Manifest, dict[str, Graph]]:
     points = {name: point for name, (point, _) in design.points.items()}
-    plan = plan_of(design.stages, design.thresholds, points, design.switches)
+    plan = plan_of(design.stages, design.thresholds, points, design.switches, design.shortcut)
     whole_plan = plan_of([{"whole": whole}], {}, {}, {})
-    baseline = first_verdict([SoftmaxGate()(design.trunk_logits)])
+    baseline, labels = first_verdict([SoftmaxGate()(design.trunk_logits)]), design.labels.numpy()
+    settings = [
+        (plan.defaults, design.result),
+        *((p.thresholds, result) for p, result in design.points.values()),
+    ]
     default, *others = (
-        compare(result, baseline, design.labels.numpy(), plan.exit_ops(whole_plan), design.added_parameters)
-        for result in (design.result, *(result for _, result in design.points.values()))
+        compare(result, baseline, labels, plan.exit_ops(whole_plan, thresholds), design.added_parameters)
+        for thresholds, result in settings
     )
     record = {**design.settings, "training_images": training_images, "validation": default}
     if points:

@@ -10,10 +10,11 @@ from scipy import stats
 from torch import Tensor, nn
 
 from rac_calibration.anchors import confusion_matrix, find_anchors, learn_classes
-from rac_calibration.banks import train_banks
+from rac_calibration.banks import MAX_BANK_WEIGHTS, train_banks
 from rac_calibration.capture import capture
 from rac_calibration.features import Features, Tap
 from rac_calibration.graph import Graph
+from rac_calibration.health import guarded
 from rac_calibration.policy import Job, outputs_of, trunk_batches
 from rac_calibration.pool import TRUNK, Candidate, Pool
 from rac_calibration.relevance import MIN_PER_CLASS, class_relevance
@@ -30,7 +31,7 @@ from rac_calibration.teaching import Allowance, Budget, distilled_targets, may_m
 from rac_calibration.trunk import Layer, Trunk
 from rac_runtime import RacError
 from rac_runtime.errors import log
-from rac_runtime.plan import IMAGES, TensorSpec
+from rac_runtime.plan import IMAGES
 
 # Shares of the time budget. Front nets get the rest.
 _TEACHER_SHARE, _BANKS_SHARE, _SPECIALIST_SHARE = 0.2, 0.07, 0.01
@@ -38,7 +39,7 @@ _TEACHER_SHARE, _BANKS_SHARE, _SPECIALIST_SHARE = 0.2, 0.07, 0.01
 _BANK_DEPTHS = (0.25, 0.4, 0.55, 0.7, 0.85)
 _BANK_IMAGES = 16_000
 _POOLED_SIDE = 4
-_MAX_BANK_WEIGHTS = 4_000_000
+_MAX_TEACHER_SCORES = 100_000_000
 _MAX_BANK_UNITS = 20_000
 _RELEVANCE_COST = 2.5  # per image, in training steps
 _SPECIALISTS = 2
@@ -53,22 +54,16 @@ _FEW_IMAGES = 3000
 Trained = tuple[Candidate, Graph, Tensor]
 
 
-def train_pool(job: Job, minutes: float) -> Pool:
+def train_pool(job: Job, minutes: float | None) -> Pool:
     trunk, taps = job.trunk, _taps(job.trunk, job.training.class_count)
     log.info("Running the trunk on the images")
-    unseen = Features(
-        trunk, taps, _unseen(job, "validation features"), job.scratch / "validation", logits=True
+    unseen = Features(job, "validation", [job.validation, job.frames], taps, logits=True)
+    budget = Budget(minutes, job)
+    taught, seconds = (
+        job.training[: _MAX_TEACHER_SCORES // len(job.classes)],
+        budget.take(_TEACHER_SHARE).most_seconds,
     )
-    budget = Budget(minutes)
-    seen = Features(
-        trunk,
-        taps,
-        trunk_batches(job.training, "training features"),
-        job.scratch / "training",
-        logits=True,
-        kept=_BANK_IMAGES,
-        seconds=budget.take(_TEACHER_SHARE).most_seconds,
-    )
+    seen = Features(job, "training", [taught], taps, logits=True, kept=_BANK_IMAGES, seconds=seconds)
     if broken := sum(int((~features.logits.isfinite().all(1)).sum()) for features in (seen, unseen)):
         raise RacError(
             f"the model's scores are not finite on {broken} images, such as blank ones: remove them"
@@ -80,7 +75,7 @@ def train_pool(job: Job, minutes: float) -> Pool:
             _specialists(job, unseen.logits, mirror, budget), _fronts(job, seen.logits, mirror, budget)
         )
         for candidate, net in nets:
-            graph = capture(net, {IMAGES: trunk.images}, [f"{candidate.name}_logits"])
+            graph = guarded(capture(net, {IMAGES: trunk.images}, [f"{candidate.name}_logits"]))
             trained.append((candidate, graph, outputs_of(graph, _unseen(job, candidate.name))))
     rows = slice(None if frames_fit(unseen.logits, len(job.validation)) else len(job.validation))
     return Pool(
@@ -112,7 +107,7 @@ def _taps(trunk: Trunk, classes: int) -> list[Tap]:
     layers = [layer for layer in trunk.layers.values() if layer.cost < 0.95]
     narrow = [layer for layer in layers if layer.live == 1] or layers
     chosen = dict.fromkeys(min(narrow, key=lambda x: abs(x.cost - depth)) for depth in _BANK_DEPTHS if narrow)
-    limit = min(_MAX_BANK_UNITS, _MAX_BANK_WEIGHTS / classes)
+    limit = min(_MAX_BANK_UNITS, MAX_BANK_WEIGHTS / classes)
     taps: dict[Tap, None] = {}
     for layer in chosen:
         side = min(layer.shape[1:])
@@ -135,13 +130,15 @@ def _banks(job: Job, seen: Features, unseen: Features, budget: Budget) -> Iterat
         ks = [maps, maps // 4] if relevance and maps >= 4 else [maps]
         ranking = relevance.get(number, torch.zeros(job.training.class_count, maps))
         seconds = (end - time.monotonic()) / (len(seen.files) - done)
-        family = train_banks(file, job.training.labels, ranking, ks, joint=True, seconds=seconds)
+        family = train_banks(
+            file, job.training.labels, ranking, ks, joint=True, seconds=seconds, progress=job.progress
+        )
         logits = family.scores(unseen.files[tap])
         for index, k in enumerate(ks):
             name, bank = f"bank{number}_pool{tap.pool}_k{k}", family.bank(index)
             reads = f"{'all' if k == maps else f'the {k} most relevant'} maps of layer {number}"
             description = reads + (f", pooled {tap.pool}x{tap.pool}" if tap.pool > 1 else "")
-            graph = capture(bank, {tap.layer.tensor: TensorSpec(tap.layer.shape)}, [f"{name}_logits"])
+            graph = bank.graph(f"{name}_logits")
             yield (
                 Candidate(name, "bank", description, bank.trained_parameters, number),
                 graph,
@@ -155,7 +152,7 @@ def _relevance(job: Job, layers: Sequence[Layer], allowance: Allowance) -> dict[
         log.info("Banks read all maps, since relevance does not fit the time budget")
         return {}
     try:
-        return class_relevance(job.trunk, layers, job.training, images)
+        return class_relevance(job, layers, images)
     except RacError as error:
         log.info("Banks read all maps, since %s", error)
         return {}
@@ -199,7 +196,7 @@ def _fronts(job: Job, teacher: Tensor, mirror: bool, budget: Budget) -> Iterator
     for index, (net, description, weight) in enumerate(nets):
         name = f"front{index}"
         log.info("Training %s: %s", name, description)
-        teach(net, job.training, targets, mirror=mirror, allowance=budget.take(share * weight), title=name)
+        teach(net, job, targets, mirror=mirror, allowance=budget.take(share * weight), title=name)
         yield Candidate(name, "front", description, parameter_count(net)), net
         if mirror:
             description = f"{name} on the mirrored image"

@@ -1,13 +1,18 @@
 """From an nn.Module to a Graph, through torch.export."""
 
+import inspect
 import logging
 import math
 import operator
+import sysconfig
+import traceback
 import warnings
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr
 from io import StringIO
+from itertools import takewhile
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -16,10 +21,16 @@ from torch import Tensor, fx, nn
 
 from rac_calibration.graph import BatchSize, Graph, Named, Node, Ref, Structure
 from rac_runtime import RacError
-from rac_runtime.errors import summary
+from rac_runtime.errors import require, summary
 from rac_runtime.plan import TensorSpec
+from rac_training.scores import Scores
 
 BATCH_NORM = "_native_batch_norm_legit_no_training"
+OPSET = 18  # TensorRT 10.3 reads up to 20
+_KNOWN_TO_EXPORT = frozenset(
+    f"{BATCH_NORM} _to_copy adaptive_avg_pool2d add avg_pool2d cat conv2d gelu hardsigmoid hardswish "
+    "hardtanh layer_norm linear max_pool2d mean mul pad permute relu relu6 reshape sigmoid silu slice".split()
+)
 _COPIES = ("clone", "alias", "detach", "lift_fresh_copy")
 _RESHAPES = ("view", "_unsafe_view", "reshape", "squeeze")  # squeeze() would also drop a batch of one
 _PLACEMENT = ("device", "layout", "pin_memory", "memory_format", "non_blocking")
@@ -60,12 +71,54 @@ def capture(module: nn.Module, inputs: dict[str, TensorSpec | None], outputs: Se
             functional = program.run_decompositions({}).module()
     except Exception as error:  # the user's code may raise anything
         raise RacError(
-            f"torch.export cannot capture the model with a variable batch: {summary(error)}"
+            f"torch.export cannot capture the model with a variable batch{_culprit(error)}: {summary(error)}"
         ) from error
     try:
         return fold_batch_norms(_Converter(functional, list(inputs), outputs).graph(specs))
     except ValueError as error:
         raise RacError(f"the model cannot be captured: {error}") from error
+
+
+def _culprit(error: BaseException) -> str:
+    """The innermost line that is the model's own."""
+    others = (Path(torch.__file__).parent, Path(sysconfig.get_path("stdlib")) / "contextlib.py")
+    frames = takewhile(
+        lambda frame: frame.filename != inspect.getfile(Scores),
+        reversed(traceback.extract_tb(error.__traceback__)),
+    )
+    for frame in frames:
+        path = Path(frame.filename)
+        if frame.line and frame.filename != __file__ and not any(map(path.is_relative_to, others)):
+            return f", at `{frame.line}` ({path.name}, line {frame.lineno})"
+    return ""
+
+
+def onnx_program(graph: Graph, subject: str) -> torch.onnx.ONNXProgram:
+    require("onnxscript")
+    structure = graph.structure
+    batched = [i for i, tensor in enumerate(structure.inputs) if tensor in structure.specs]
+    try:
+        with quiet_tracing():
+            program = torch.onnx.export(
+                trace(graph, graph.example_inputs(2), batched),
+                input_names=structure.inputs,
+                output_names=structure.outputs,
+                opset_version=OPSET,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        raise RacError(f"{subject} cannot be written as ONNX: {summary(cause)}") from error
+    assert program is not None
+    return program
+
+
+def check_exportable(graph: Graph) -> None:
+    """So that an operation with no ONNX form is refused before the training, and not after it."""
+    if {node.kind for node in graph.nodes} - _KNOWN_TO_EXPORT:
+        onnx_program(graph, "the model")
 
 
 class _Converter:

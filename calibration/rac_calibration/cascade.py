@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,6 +21,10 @@ class Setting(NamedTuple):
     overrule: float = 1.0
     abstain: float = 0.0
 
+    @property
+    def trunk_alone(self) -> bool:
+        return self.delta == self.overrule == 1
+
 
 @dataclass(frozen=True)
 class Cascade:
@@ -27,6 +32,8 @@ class Cascade:
     gates: Sequence[ExitGate]
     """One after each member."""
     last: LastGate
+    alone: LastGate
+    """In place of `last` at the default `Setting`, where only the trunk runs."""
     costs: Sequence[float]
     """The time spent by the end of each stage, as a share of the whole model's."""
 
@@ -39,11 +46,21 @@ class Trial:
         self.standings = [gate.assess(*sources[: i + 1]) for i, gate in enumerate(cascade.gates)]
         self.dispute = cascade.last.assess(*sources)
         self.trunk_labels = self.dispute.trunk.label.numpy()
+        self._cascade, self._trunk_logits = cascade, sources[-1]
+
+    def cost(self, setting: Setting) -> float:
+        """The mean time, as a share of the whole model's."""
+        return (
+            1.0
+            if setting.trunk_alone
+            else float(np.take(self._cascade.costs, self.result(setting).exit).mean())
+        )
 
     def result(self, setting: Setting) -> Result:
         delta, overrule, abstain = torch.tensor(setting)
         verdicts = [standing.guess.verdict(abstain, standing.ends(delta)) for standing in self.standings]
-        return first_verdict([*verdicts, self.dispute.guess(overrule).verdict(abstain)])
+        dispute = self._cascade.alone.assess(self._trunk_logits) if setting.trunk_alone else self.dispute
+        return first_verdict([*verdicts, dispute.guess(overrule).verdict(abstain)])
 
     def leaving(self, deltas: Tensor) -> list[Tensor]:
         """For each stage, a [deltas, images] mask of the images that end there."""

@@ -22,6 +22,7 @@ from rac_runtime.plan import DEFAULT_POINT
 _MOST_DECLINED = 0.1
 _CAREFUL_DOUBT = 1 / 3  # of the trunk's error rate
 _HOPELESS = -2.5
+_PAYS = 0.9  # of the whole model's time, with room for the error of the cost profile
 
 
 class Point(NamedTuple):
@@ -54,12 +55,14 @@ class Certification:
         sequence = list(takewhile(lambda claim: claim.assurance > _HOPELESS, claims))
         # Stopping at the first failure holds the risk at RISK, however many settings are tried.
         passed = [claim.setting for claim in takewhile(lambda claim: self._p(claim) <= RISK, sequence)]
-        balanced = next(filter(self._harmless, reversed(passed)), Setting())
+        paying = (setting for setting in reversed(passed) if self._trial.cost(setting) <= _PAYS)
+        balanced = next(filter(self._harmless, paying), Setting())
 
         wary = self._wary(claims)
         held_back = wary is not None and balanced.delta > wary.setting.delta
         if wary and held_back:
-            self._report_shortfall(claims.index(wary), passed)
+            worthwhile = next((i for i, claim in enumerate(claims) if claim.cost <= _PAYS), len(claims) - 1)
+            self._report_shortfall(max(claims.index(wary), worthwhile), len(passed), balanced)
         careful = self._careful(wary) if wary and not held_back else Setting()
         fast = self._fast(claims, balanced)
 
@@ -127,9 +130,10 @@ class Certification:
         wrong = (result.label[:count] != self._labels)[result.confidence[:count].argsort()]
         return float(wrong[round(self.budget * count) :].sum() / count)
 
-    def _report_shortfall(self, index: int, passed: Sequence[Setting]) -> None:
-        if index < len(passed):
-            self.shortfalls["harm"] = "The default is slow: faster settings hurt a class or hide errors"
+    def _report_shortfall(self, index: int, passed: int, balanced: Setting) -> None:
+        if index < passed:
+            causes = "save too little, hurt a class or hide errors"
+            self.shortfalls["harm"] = f"The default is slow: faster settings {causes}"
             return
         forecast, sizes = self._forecast, SIZES[:, None]
         paired = assurance(forecast.losses[index], forecast.gains[index], sizes, self._limit)
@@ -138,12 +142,11 @@ class Certification:
         remedy = images_needed(paired.max(1), have, labelled=True)
         if self._limit:
             remedy += f", or {images_needed(agreeing[:, 0], have + self._pool.frames, labelled=False)}"
-        advice = (
-            "" if passed else ". Until then the default runs every part, and is slower than the whole model"
-        )
+        alone = balanced.trunk_alone
+        advice = ". Until then the default runs the model alone, and the fast point is uncertified" * alone
         self.shortfalls["accuracy"] = (
-            f"{len(self._labels)} validation images certify {'only cautious' if passed else 'no'} early "
-            f"exits at an accuracy drop of {self._asked.max_accuracy_drop:g} points. "
+            f"{len(self._labels)} validation images certify {'no useful' if alone else 'only cautious'} "
+            f"early exits at an accuracy drop of {self._asked.max_accuracy_drop:g} points. "
             f"More speed takes {remedy}{advice}"
         )
 

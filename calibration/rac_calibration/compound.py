@@ -23,7 +23,7 @@ from rac_calibration.graph import Graph
 from rac_calibration.policy import Design, Job, outputs_of, trunk_batches
 from rac_calibration.run import first_verdict
 from rac_calibration.small_nets import MIN_SIDE, parameter_count
-from rac_calibration.teaching import DEFAULT_MINUTES, Budget, check_minutes, may_mirror
+from rac_calibration.teaching import Budget, check_minutes, may_mirror
 from rac_runtime import RacError
 from rac_runtime.errors import log
 from rac_runtime.plan import ACTION, IMAGES, LABEL, TensorSpec, Threshold
@@ -69,7 +69,7 @@ class CompoundPolicy:
     max_anchors: int = MAX_ANCHORS
     theta: float = THETA
     unguarded: bool = False
-    time_budget: float = DEFAULT_MINUTES
+    time_budget: float | None = None
 
     def __post_init__(self) -> None:
         check_minutes(self.time_budget)
@@ -79,7 +79,7 @@ class CompoundPolicy:
     def design(self, job: Job) -> Design:
         if min(job.preprocessing.shape[:2]) < MIN_SIDE:
             raise RacError(f"the compound policy needs images of at least {MIN_SIDE} pixels a side")
-        budget, trunk, labels = Budget(self.time_budget), job.trunk, job.validation.labels
+        budget, trunk, labels = Budget(self.time_budget, job), job.trunk, job.validation.labels
         logits = outputs_of(trunk.graph, trunk_batches(job.validation, "validation images"))
         confusion = confusion_matrix(labels, logits)
         anchors = find_anchors(confusion, self.theta, self.max_anchors)

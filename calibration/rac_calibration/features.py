@@ -1,8 +1,9 @@
 """Layer activations cached on disk, so that the trunk runs once and memory stays flat."""
 
 import math
+import shutil
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,8 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rac_calibration.trunk import Layer, Trunk
+from rac_calibration.policy import Job, trunk_batches
+from rac_calibration.trunk import Layer
 from rac_training.rows import RowFile
+from rac_training.stored_images import StoredImages
 
 _HALF_MAX = torch.finfo(torch.float16).max
 
@@ -23,6 +26,12 @@ class Tap:
 
     layer: Layer
     pool: int = 1
+
+    @classmethod
+    def within(cls, layer: Layer, units: float) -> "Tap":
+        """Pooled as little as leaves at most this many units, or else one per map."""
+        taps = [cls(layer, pool) for pool in range(1, min(layer.shape[1:]) + 1)]
+        return next((tap for tap in taps if math.prod(tap.shape) <= units), taps[-1])
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -58,27 +67,41 @@ class Features:
 
     def __init__(
         self,
-        trunk: Trunk,
+        job: Job,
+        name: str,
+        sets: Sequence[StoredImages],
         taps: Sequence[Tap],
-        batches: Iterable[Tensor],
-        folder: Path,
         *,
         logits: bool,
         kept: float = math.inf,
         seconds: float = math.inf,
     ) -> None:
-        folder.mkdir()
+        trunk, step = job.trunk, (name, taps, logits, kept)
+        folder = job.progress.path(*step)
         self.files = {tap: FeatureFile(folder / str(index), tap) for index, tap in enumerate(taps)}
-        graph = trunk.tapped([tap.layer for tap in taps], logits)
-        scores = RowFile(folder / "logits", trunk.graph.structure.specs[trunk.logits].shape, np.float32)
-        deadline = time.monotonic() + seconds
-        for images in batches:
-            outputs = graph(images)
-            for file, maps in zip(self.files.values(), outputs, strict=False):
-                if file.rows.count < kept:
-                    file.append(maps)
-            if logits:  # on disk too: small tensors kept between large freed ones would fragment the heap
-                scores.append(outputs[-1].numpy())
-            if time.monotonic() > deadline:
-                break
-        self.logits = torch.from_numpy(scores.take(range(scores.count))) if logits else torch.empty(0)
+
+        def run() -> dict[str, Tensor]:
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir(parents=True)
+            graph = trunk.tapped([tap.layer for tap in taps], logits)
+            scores = RowFile(folder / "logits", trunk.graph.structure.specs[trunk.logits].shape, np.float32)
+            scores.flush()  # so that the file is there even if it stays empty
+            deadline = time.monotonic() + seconds
+            for images in (batch for each in sets for batch in trunk_batches(each, f"{name} features")):
+                outputs = graph(images)
+                for file, maps in zip(self.files.values(), outputs, strict=False):
+                    if file.rows.count < kept:
+                        file.append(maps)
+                if logits:  # on disk too: small tensors kept between large freed ones would fragment the heap
+                    scores.append(outputs[-1].numpy())
+                if time.monotonic() > deadline:
+                    break
+            for file in self.files.values():
+                file.rows.flush()
+            counts = torch.tensor([file.rows.count for file in self.files.values()])
+            return {"logits": torch.from_numpy(scores.take(range(scores.count))), "counts": counts}
+
+        done = job.progress.tensors(step, run)
+        self.logits = done["logits"]
+        for file, count in zip(self.files.values(), done["counts"].tolist(), strict=True):
+            file.rows.count = count

@@ -93,3 +93,17 @@ class LastGate(nn.Module):
         """Each source's logits, then overrule and abstain."""
         *sources, overrule, abstain = inputs
         return self.assess(*sources).guess(overrule).verdict(abstain)
+
+
+class ShortcutGate(nn.Module):
+    """A last gate that reads the trunk alone when nothing else may decide, so that nothing else need run."""
+
+    def __init__(self, fused: LastGate, alone: LastGate) -> None:
+        super().__init__()
+        self.fused, self.alone = fused, alone
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        """Each source's logits, then delta, overrule and abstain."""
+        *sources, delta, overrule, abstain = inputs
+        alone, fused = self.alone(sources[-1], overrule, abstain), self.fused(*sources, overrule, abstain)
+        return torch.where(torch.minimum(delta, overrule) >= 1, alone, fused)

@@ -1,23 +1,29 @@
 """Checks a model and its images, and gets them ready for a policy."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib.metadata import version
 from pathlib import Path
 
 from torch import nn
 
-from rac_calibration.policy import Job, outputs_of, trunk_batches
-from rac_calibration.trunk import Trunk, capture_trunk
+from rac_calibration.capture import check_exportable
+from rac_calibration.policy import Job
+from rac_calibration.progress import Progress, fresh_folder
+from rac_calibration.sanity import Sanity, check_size
+from rac_calibration.trunk import capture_trunk, float_copy
 from rac_runtime import Preprocessing, RacError
+from rac_runtime.bundle import check_class_count
 from rac_runtime.errors import log
 from rac_runtime.images import ImageSource
 from rac_training.copies import Likeness
-from rac_training.datasets import LabelledImages, Samples
+from rac_training.datasets import Labelled, Samples
 from rac_training.holdout import WHY_HELD_OUT
 from rac_training.stored_images import StoredImages
 
 MIN_VALIDATION_IMAGES = 20
-_SANITY_IMAGES = 500
-_NEAR_PERFECT = 0.995
+# Every candidate's scores on these are held in memory: 20,000 images for 1,000 classes.
+_MAX_VALIDATION_SCORES = 20_000_000
 
 
 class _Unlabelled:
@@ -31,41 +37,48 @@ class _Unlabelled:
         return self._images[index], 0
 
 
-def prepare_job(
+@contextmanager
+def prepared_job(
     model: nn.Module,
     training: Samples,
     validation: Samples,
     unlabelled: Sequence[ImageSource],
     classes: Sequence[str],
     preprocessing: Preprocessing,
-    scratch: Path,
-) -> Job:
+    expected_accuracy: float | None,
+    workspace: Path,
+) -> Iterator[Job]:
+    check_class_count(len(classes))
     if len(classes) < 2 or len(set(classes)) < len(classes):
         raise RacError("there must be at least two classes, each with a name of its own")
+    if expected_accuracy is not None and not 0 <= expected_accuracy <= 100:
+        raise RacError(f"the expected accuracy is a percentage from 0 to 100, not {expected_accuracy}")
     if not len(training):
         raise RacError("there are no training images")
     _check_count(len(validation))
+    model = float_copy(model)
+    check_size(model, preprocessing, len(classes))
+    with fresh_folder(workspace) as pixels:
 
-    def decode(samples: Samples, name: str) -> StoredImages:
-        images = LabelledImages(samples, preprocessing, len(classes))
-        return StoredImages.decode(images, scratch / f"{name}.pixels", f"reading {name} images")
+        def decode(samples: Samples, name: str) -> StoredImages:
+            return StoredImages.decode(Labelled(samples, classes), preprocessing, pixels / name)
 
-    val = decode(validation, "validation")
-    trunk = capture_trunk(model, preprocessing, len(classes), val[:4].pixels())
-    accuracy = _checked_accuracy(trunk, val[:_SANITY_IMAGES])
-    train, frames = decode(training, "training"), decode(_Unlabelled(unlabelled), "unlabelled")
-    if empty := set(range(len(classes))) - set(train.labels.tolist()):
-        raise RacError(f"class {classes[min(empty)]} has no training images")
-    val, frames = _without_copies(train, val, frames)
-    _check_count(len(val))
-    if accuracy >= _NEAR_PERFECT:
-        log.warning(
-            "The model gets %.1f%% of the first %d validation images right. An easy task can reach that. "
-            "But if the model was trained on these images, every threshold and guarantee below is wrong",
-            100 * accuracy,
-            min(len(validation), _SANITY_IMAGES),
-        )
-    return Job(trunk, classes, preprocessing, train, val, frames, scratch)
+        val = decode(validation, "validation")
+        _check_count(len(val))
+        trunk = capture_trunk(model, preprocessing, len(classes), val[:4].pixels())
+        check_exportable(trunk.graph)
+        Sanity(model, preprocessing, Labelled(validation, classes), val).check(trunk, expected_accuracy)
+        train, frames = decode(training, "training"), decode(_Unlabelled(unlabelled), "unlabelled")
+        if empty := set(range(len(classes))) - set(train.labels.tolist()):
+            raise RacError(f"class {classes[min(empty)]} has no training images")
+        val, frames = _without_copies(train, val, frames)
+        _check_count(len(val))
+        if len(val) + len(frames) > (most := _MAX_VALIDATION_SCORES // len(classes)):
+            log.info("With %d classes, %d of the validation images and frames are used", len(classes), most)
+            val, frames = val[:most], frames[: max(0, most - len(val))]
+        digests = (images.digest() for images in (train, val, frames))
+        identity = b"".join([version("rac-edge").encode(), *trunk.graph.to_files().values(), *digests])
+        yield Job(trunk, classes, preprocessing, train, val, frames, Progress(workspace, identity))
 
 
 def _check_count(count: int) -> None:
@@ -73,18 +86,6 @@ def _check_count(count: int) -> None:
         raise RacError(
             f"at least {MIN_VALIDATION_IMAGES} different validation images are needed, not {count}"
         )
-
-
-def _checked_accuracy(trunk: Trunk, images: StoredImages) -> float:
-    """Stops before the long work if the model, its settings and the folders don't belong together."""
-    guesses = outputs_of(trunk.graph, trunk_batches(images, "checking the model")).argmax(1)
-    accuracy, chance = float((guesses == images.labels).double().mean()), 1 / images.class_count
-    if accuracy < chance + 0.15 * (1 - chance):
-        raise RacError(
-            f"the model gets {accuracy:.0%} of the validation images right, and guessing gets {chance:.0%}: "
-            "check the weights, the class order, and the size, mean and std"
-        )
-    return accuracy
 
 
 def _without_copies(

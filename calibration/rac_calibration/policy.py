@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Protocol
 
 import torch
@@ -12,9 +11,10 @@ from torch import Tensor
 from tqdm import tqdm
 
 from rac_calibration.graph import Graph
+from rac_calibration.progress import Progress
 from rac_calibration.trunk import Trunk
 from rac_runtime import Preprocessing, Result
-from rac_runtime.plan import OperatingPoint, Threshold
+from rac_runtime.plan import OperatingPoint, Shortcut, Threshold
 from rac_training.stored_images import StoredImages
 
 _PIXELS_PER_BATCH = 32 * 64 * 64
@@ -30,8 +30,7 @@ class Job:
     validation: StoredImages
     frames: StoredImages
     """Unlabelled images, often none."""
-    scratch: Path
-    """A folder for caches, deleted afterwards."""
+    progress: Progress
 
 
 @dataclass(frozen=True)
@@ -51,6 +50,7 @@ class Design:
     """Each with its decisions on the validation images."""
     switches: Mapping[str, tuple[str, float]] = field(default_factory=dict)
     """For each part that runs on some images only: the tensor that enables it, and on what share it did."""
+    shortcut: Shortcut | None = None
     files: Mapping[str, bytes] = field(default_factory=dict)
     """Anything else for the run to keep."""
 

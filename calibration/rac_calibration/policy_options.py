@@ -12,7 +12,9 @@ if TYPE_CHECKING:
     from rac_calibration.auto import AutoPolicy
     from rac_calibration.policy import Policy
 
-_TIME_BUDGET = click.Option(["--time-budget"], type=minutes, help="For training, in minutes.  [default: 25]")
+_TIME_BUDGET = click.Option(
+    ["--time-budget"], type=minutes, help="For training, in minutes.  [default: 25; 15 up to 5,000 images]"
+)
 _OPTIONS = {
     "auto": [
         click.Option(["--max-accuracy-drop"], type=percent, help="In points.  [default: 0.5]"),

@@ -7,13 +7,13 @@ from dataclasses import astuple, dataclass, field
 import torch
 from torch import Tensor
 
-from rac_calibration.banks import Bank, train_banks
+from rac_calibration.banks import MAX_BANK_WEIGHTS, Bank, BankFamily, train_banks
 from rac_calibration.capture import capture
 from rac_calibration.features import Features, Tap
 from rac_calibration.fusion import Fusion
 from rac_calibration.gates import EarlyGate, FinalGate
 from rac_calibration.graph import Graph
-from rac_calibration.policy import Design, Job, trunk_batches
+from rac_calibration.policy import Design, Job
 from rac_calibration.relevance import class_relevance
 from rac_calibration.run import first_verdict
 from rac_calibration.search import (
@@ -32,13 +32,21 @@ from rac_runtime.errors import log
 from rac_runtime.plan import TensorSpec, Threshold
 from rac_runtime.quality import measure
 
+_MAX_UNITS = 65_536
+
 
 @dataclass(frozen=True)
 class _Candidate:
     layer: Layer
-    bank: Bank
+    family: BankFamily
+    index: int
     logits: Tensor
     """On the validation images."""
+
+    @property
+    def bank(self) -> Bank:
+        """Made when asked for, since it is far larger than its share of the family."""
+        return self.family.bank(self.index)
 
 
 @dataclass(frozen=True)
@@ -61,21 +69,26 @@ class RacPolicy:
         layers = candidate_layers(trunk) if self.layers is None else given_layers(trunk, self.layers)
         ks = candidate_ks(layers) if self.k is None else [self.k]
         log.info("Fitting banks at layers %s", ", ".join(str(layer.number) for layer in layers))
-        relevance = class_relevance(trunk, layers, job.training)
-        taps, labels = [Tap(layer) for layer in layers], job.validation.labels
-        held_out = trunk_batches(job.validation, "validation features")
-        validation = Features(trunk, taps, held_out, job.scratch / "validation", logits=True)
-        seen = trunk_batches(job.training, "training features")
-        training = Features(trunk, taps, seen, job.scratch / "training", logits=False)
+        relevance = class_relevance(job, layers)
+        units = min(_MAX_UNITS, MAX_BANK_WEIGHTS / len(job.classes))
+        taps, labels = [Tap.within(layer, units) for layer in layers], job.validation.labels
+        validation = Features(job, "validation", [job.validation], taps, logits=True)
+        training = Features(job, "training", [job.training], taps, logits=False)
 
         candidates: dict[tuple[int, int], _Candidate] = {}
         for layer, tap in zip(layers, taps, strict=True):
             widths = sorted({min(k, layer.shape[0]) for k in ks})
-            family = train_banks(training.files[tap], job.training.labels, relevance[layer.number], widths)
+            family = train_banks(
+                training.files[tap],
+                job.training.labels,
+                relevance[layer.number],
+                widths,
+                progress=job.progress,
+            )
             logits = family.scores(validation.files[tap])
             for k in ks:
                 index = widths.index(min(k, layer.shape[0]))
-                candidates[layer.number, k] = _Candidate(layer, family.bank(index), logits[:, index])
+                candidates[layer.number, k] = _Candidate(layer, family, index, logits[:, index])
 
         setting = self._choose(
             trunk, [layer.number for layer in layers], ks, candidates, validation.logits, labels
@@ -135,7 +148,7 @@ class RacPolicy:
         # Fusion sets confidences and the guess that goes with no decision, which the targets ignore.
         early = EarlyGate(Fusion(torch.ones(len(banks))))
         final = FinalGate(Fusion(torch.ones(len(banks) + 1)))(trunk_logits, *banks)
-        added = sum(candidate.bank.weight.numel() for candidate in group) / trunk.macs
+        added = sum(candidate.family.macs for candidate in group) / trunk.macs
         exit_ops = [group[-1].layer.cost + added, 1 + added]
         trunk_labels = trunk_logits.argmax(1).numpy()
         for delta in DELTAS if self.delta is None else [self.delta]:
@@ -152,11 +165,8 @@ def _stages(
     first_stage: dict[str, Graph] = {}
     votes: dict[str, TensorSpec | None] = {}
     for index, (segment, candidate) in enumerate(zip(leading, chosen, strict=True)):
-        layer = candidate.layer
         first_stage[f"segment{index}"] = segment
-        first_stage[f"bank{index}"] = capture(
-            candidate.bank, {layer.tensor: TensorSpec(layer.shape)}, [f"votes{index}"]
-        )
+        first_stage[f"bank{index}"] = candidate.bank.graph(f"votes{index}")
         votes[f"votes{index}"] = scores
     first_stage["gate0"] = capture(early, {**votes, "delta": None}, ["verdict0"])
     final_gate = capture(final, {trunk.logits: scores, **votes}, ["verdict1"])

@@ -85,7 +85,9 @@ class Recheck:
         figures = {}
         for name, point in points.items():
             result = self._decide(point.thresholds)
-            figures[name] = measure(result, self._labels, self._trunk_labels, plan.exit_ops(old.whole))
+            figures[name] = measure(
+                result, self._labels, self._trunk_labels, plan.exit_ops(old.whole, point.thresholds)
+            )
         trunk_accuracy = 100 * float(np.mean(self._trunk_labels == self._labels))
         recheck = {
             "on": subject,

@@ -10,38 +10,45 @@ from torch import Tensor
 
 from rac_calibration.capture import BATCH_NORM
 from rac_calibration.graph import Graph, Node
-from rac_calibration.policy import trunk_batches
+from rac_calibration.health import is_health
+from rac_calibration.policy import Job, trunk_batches
 from rac_calibration.trunk import ACTIVATIONS, Layer, Trunk
 from rac_runtime import RacError
-from rac_training.stored_images import StoredImages
 
 ALPHA, BETA = 2.0, 1.0
 _WEIGHTED = frozenset({"conv2d", "linear"})
 # Each unit keeps its relevance.
-_UNIT_WISE = ACTIVATIONS | {BATCH_NORM, "group_norm", "instance_norm", "layer_norm", "sigmoid"}
+_UNIT_WISE = ACTIVATIONS | {BATCH_NORM, "group_norm", "instance_norm", "layer_norm", "sigmoid", "hardsigmoid"}
+_ARITHMETIC = frozenset({"add", "sub", "mul", "div"})
 # Each output is one input, which takes all of its relevance.
 _ROUTING = frozenset(
     "cat max_pool2d adaptive_max_pool2d pad constant_pad_nd slice select split split_with_sizes "
     "amax max upsample_nearest2d reshape permute transpose unsqueeze".split()
 )
 # Each output is a sum, whose terms share its relevance in proportion.
-_SUMMING = frozenset({"add", "avg_pool2d", "adaptive_avg_pool2d", "mean", "sum"})
+_SUMMING = frozenset({"add", "sub", "avg_pool2d", "adaptive_avg_pool2d", "mean", "sum"})
 _TINY = 1e-12
 # A class's mean relevance settles long before its images run out, and each costs several forward passes.
 _IMAGES = 2000
 MIN_PER_CLASS = 10
 
 
-def class_relevance(
-    trunk: Trunk, layers: Sequence[Layer], images: StoredImages, most: float = _IMAGES
-) -> dict[int, Tensor]:
-    """The relevance matrices, from a sample of about `most` images with as many of each class."""
+def class_relevance(job: Job, layers: Sequence[Layer], most: float = _IMAGES) -> dict[int, Tensor]:
+    """The relevance matrices, from a sample of about `most` training images with as many of each class."""
+    images = job.training
     share = max(MIN_PER_CLASS, math.ceil(min(most, _IMAGES) / images.class_count))
-    by_class = [(images.labels == label).nonzero()[:share, 0] for label in range(images.class_count)]
-    sample = images[torch.cat(by_class)]
-    labels = iter(sample.labels)
-    batches = ((x, torch.stack([next(labels) for _ in x])) for x in trunk_batches(sample, "relevance"))
-    return relevance_matrices(trunk, layers, batches, images.class_count)
+
+    def matrices() -> dict[str, Tensor]:
+        by_class = [(images.labels == label).nonzero()[:share, 0] for label in range(images.class_count)]
+        sample = images[torch.cat(by_class)]
+        labels = iter(sample.labels)
+        batches = ((x, torch.stack([next(labels) for _ in x])) for x in trunk_batches(sample, "relevance"))
+        return {
+            str(n): m for n, m in relevance_matrices(job.trunk, layers, batches, images.class_count).items()
+        }
+
+    stored = job.progress.tensors(("relevance", layers, share), matrices)
+    return {layer.number: stored[str(layer.number)] for layer in layers}
 
 
 def relevance_matrices(
@@ -67,36 +74,48 @@ def propagate(graph: Graph, inputs: Tensor, at_output: Tensor, wanted: Sequence[
     for node in reversed(graph.nodes):
         if node.name in pending:
             pending.remove(node.name)
-            found[node.name] = relevance[node.name]
+            found[node.name] = relevance.get(node.name, torch.zeros_like(values[node.name]))
         if not pending:
             return found
-        sources = [name for name in node.refs if name not in constants]
-        shares = _step(node, sources, values, relevance.pop(node.name)) if sources else []
-        for name, share in zip(sources, shares, strict=True):
-            relevance[name] = relevance[name] + share if name in relevance else share
+        sources = [name for name in node.refs if name not in constants and not is_health(name)]
+        if sources and node.name in relevance:  # a gate's own layers get none
+            shares = _step(node, sources, values, relevance.pop(node.name))
+            for name, share in shares.items():
+                relevance[name] = relevance[name] + share if name in relevance else share
         del values[node.name]
     return found | {name: relevance[name] for name in pending}
 
 
+def _signal(node: Node, sources: list[str], values: Mapping[str, Tensor]) -> str | None:
+    """The input that takes all, where the others only scale or shift it: a gate, or a norm's statistics."""
+    if len(sources) == 1 or node.kind in _UNIT_WISE:
+        return sources[0] if node.kind in _UNIT_WISE | _ARITHMETIC else None
+    if node.kind == "mul":  # a gate is smaller than its signal or, as in x * sigmoid(x), is made after it
+        return max((name for name in values if name in sources), key=lambda name: values[name].numel())
+    centres = node.kind == "sub" and values[sources[1]].numel() < values[sources[0]].numel()
+    return sources[0] if centres or node.kind == "div" else None
+
+
 def _step(
     node: Node, sources: list[str], values: Mapping[str, Tensor], relevance: Tensor
-) -> Sequence[Tensor]:
+) -> dict[str, Tensor]:
     if len(sources) == 1 and node.kind in _WEIGHTED and sources[0] == node.refs[0]:
-        return [_alpha_beta(node, values, relevance)]
-    scales_or_shifts = node.kind in ("add", "sub", "mul", "div") and len(sources) == 1
-    if (node.kind in _UNIT_WISE or scales_or_shifts) and values[sources[0]].shape == relevance.shape:
-        return [relevance]
-    if node.kind not in _ROUTING | _SUMMING:
+        return {sources[0]: _alpha_beta(node, values, relevance)}
+    if (signal := _signal(node, sources, values)) and values[signal].shape == relevance.shape:
+        return {signal: relevance}
+    spreads = node.kind == "mul" and len(sources) == 1  # as a binary model's one logit does into two
+    if node.kind not in _ROUTING | _SUMMING and not spreads:
         raise RacError(
             f"relevance cannot pass through the model's {node.kind} operation, which follows a bank"
         )
     leaves = {name: values[name].detach().requires_grad_() for name in sources}
     with torch.enable_grad():
         output = node.evaluate({**values, **leaves}, len(relevance))
-    if node.kind in _ROUTING:
-        return torch.autograd.grad(output, list(leaves.values()), relevance)
-    gradients = torch.autograd.grad(output, list(leaves.values()), _ratio(relevance, output))
-    return [values[name] * gradient for name, gradient in zip(sources, gradients, strict=True)]
+    routes = node.kind in _ROUTING
+    gradients = torch.autograd.grad(
+        output, list(leaves.values()), relevance if routes else _ratio(relevance, output)
+    )
+    return {name: g if routes else values[name] * g for name, g in zip(sources, gradients, strict=True)}
 
 
 def _alpha_beta(node: Node, values: Mapping[str, Tensor], relevance: Tensor) -> Tensor:

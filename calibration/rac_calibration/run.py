@@ -17,7 +17,7 @@ from rac_calibration.trunk import Trunk
 from rac_runtime import Result
 from rac_runtime.bundle import MANIFEST, DescribedFolder, Manifest, pack_arrays, part_file
 from rac_runtime.images import Pixels
-from rac_runtime.plan import IMAGES, OperatingPoint, Part, Plan, Stage, Threshold
+from rac_runtime.plan import IMAGES, OperatingPoint, Part, Plan, Shortcut, Stage, Threshold
 from rac_runtime.quality import Comparison, Labels
 from rac_runtime.storage import StoredFolder, to_json, writing_folder
 
@@ -31,6 +31,7 @@ def plan_of(
     thresholds: dict[str, Threshold],
     points: dict[str, OperatingPoint],
     switches: Mapping[str, tuple[str, float]],
+    shortcut: Shortcut | None = None,
 ) -> Plan:
     """Each stage maps part names to graphs, in order. Tensors join up by name."""
 
@@ -49,6 +50,7 @@ def plan_of(
         stages=tuple(Stage(tuple(part(*named) for named in stage.items())) for stage in stages),
         thresholds=thresholds,
         points=points,
+        shortcut=shortcut,
     )
 
 

@@ -100,9 +100,11 @@ class Selection:
             ExitGate(self._fusion(names[: i + 1]), self._care * chain[name] / lenient)
             for i, name in enumerate(names)
         ]
-        last = LastGate(self._fusion((*names, TRUNK)), self._last_care)
+        last, alone = (LastGate(self._fusion((*own, TRUNK)), self._last_care) for own in (names, ()))
         members = tuple(self._candidates[name] for name in names)
-        return Cascade(members, gates, last, stage_costs(members, self._pool, self._trunk, self._profile))
+        return Cascade(
+            members, gates, last, alone, stage_costs(members, self._pool, self._trunk, self._profile)
+        )
 
     def _fit(self, names: tuple[str, ...]) -> OpenFusion:
         rows = self._pool.tuning

@@ -1,8 +1,8 @@
 """The networks that run in front of the trunk."""
 
 import math
-from collections.abc import Sequence
-from itertools import pairwise
+from collections.abc import Iterator, Sequence
+from itertools import chain, pairwise
 
 import torch
 import torch.nn.functional as F
@@ -13,10 +13,12 @@ from rac_calibration.graph import Graph
 from rac_calibration.trunk import Trunk
 from rac_runtime import Preprocessing
 from rac_training.normalise import Normalise
+from rac_training.trunk import suits_channels_last
 
 MIN_SIDE = 8
 _LANES = 8  # CPU engines work on this many maps at once
 _LAST_SIDE = 4
+_LEAST_DEPTH = 0.1  # of the MACs: a ViT's one convolution knows too little to copy
 
 
 class Shrink(nn.Module):
@@ -104,15 +106,14 @@ def two_convolution_net(preprocessing: Preprocessing, outputs: int) -> SmallNet:
 
 
 class ShrunkTrunk(nn.Module):
-    """A trainable copy of the trunk's convolutions, with a new head on the mean of each map."""
+    """A trainable copy of the trunk's layers, with a new head on its features or the mean of each map."""
 
     def __init__(self, graph: Graph, sample: Tensor, classes: int) -> None:
         super().__init__()
         constants = graph.constants
-        convolutions = (node for node in graph.nodes if node.kind == "conv2d")
-        tuned = {name: constants[name] for node in convolutions for name in node.refs if name in constants}
-        # Channels-last is faster, but PyTorch's CPU backward can hang on it with 1x1 kernels and few maps.
-        fast = all(min(t.shape[:2]) >= _LANES or t.shape[2] > 1 for t in tuned.values() if t.ndim == 4)
+        layers = (node for node in graph.nodes if node.kind in ("conv2d", "linear"))
+        tuned = {name: constants[name] for node in layers for name in node.refs if name in constants}
+        fast = suits_channels_last(tuned.values())
         for name, tensor in tuned.items():
             layout = torch.channels_last if fast and tensor.ndim == 4 else torch.contiguous_format
             tuned[name] = tensor.clone(memory_format=layout)
@@ -122,20 +123,34 @@ class ShrunkTrunk(nn.Module):
         self.head = nn.Linear(maps, classes)
 
     def forward(self, pixels: Tensor) -> Tensor:
-        logits: Tensor = self.head(self.norm(self.graph(pixels)[0].mean((2, 3))))
+        (features,) = self.graph(pixels)
+        logits: Tensor = self.head(self.norm(features.mean((2, 3)) if features.ndim == 4 else features))
         return logits
 
 
 def low_resolution_net(trunk: Trunk, side: int, classes: int) -> SmallNet | None:
-    """The deepest part of the trunk that runs on smaller images, if any does."""
+    """The deepest part of the trunk that runs on smaller images, if enough of it does."""
     shrink = Shrink(trunk.images.shape, side)
     sample = shrink(*trunk.graph.example_inputs(1))
-    for layer in reversed(trunk.layers.values()):
+    deep = [layer for layer in reversed(trunk.layers.values()) if layer.cost >= _LEAST_DEPTH]
+    for graph in chain(_up_to_the_classifier(trunk), (trunk.tapped([layer], False) for layer in deep)):
         try:
-            return SmallNet(shrink, ShrunkTrunk(trunk.tapped([layer], False), sample, classes))
+            if len(graph(sample)[0]) == 1:
+                return SmallNet(shrink, ShrunkTrunk(graph, sample, classes))
         except RuntimeError:  # a map has shrunk to nothing, or an operation has its size built in
             continue
     return None
+
+
+def _up_to_the_classifier(trunk: Trunk) -> Iterator[Graph]:
+    """Where linear layers work on maps, as ConvNeXt's do, the last convolution is not the last feature."""
+    nodes, specs = trunk.graph.nodes, trunk.graph.structure.specs
+    ranks = {
+        i: len(specs[n.name].shape) for i, n in enumerate(nodes) if n.kind == "linear" and n.name in specs
+    }
+    classifier = next((position for position, rank in ranks.items() if rank == 1), None)
+    if classifier and 3 in ranks.values():
+        yield trunk.graph.section(0, classifier, nodes[classifier].refs[:1])
 
 
 def parameter_count(net: nn.Module) -> int:

@@ -16,10 +16,9 @@ from rac_runtime.errors import log
 from rac_training.datasets import shuffled
 from rac_training.loop import fit
 from rac_training.orthogonal import OrthogonalMomentum
-from rac_training.stored_images import StoredImages
 from rac_training.trunk import augment
 
-DEFAULT_MINUTES = 25.0
+_MINUTES, _MINUTES_FOR_FEW, _FEW_IMAGES = 25.0, 15.0, 5000
 # Epochs are planned at this fixed rate of forward MACs, so any machine that keeps up trains the same nets.
 _MACS_PER_SECOND = 16e9
 _MACS_TO_LOAD = 1.5e6
@@ -34,6 +33,9 @@ _TEMPERATURES = (2.0, 2.5, 3.0, 3.5, 4.0, 5.0, 6.0, 8.0, 12.0, 16.0)
 _TEACHER_CONFIDENCE = 0.91
 _MIRROR_IMAGES = 256
 
+Targets = Callable[[Tensor], Tensor]
+"""A row of class weights for each of these images."""
+
 
 @dataclass(frozen=True)
 class Allowance:
@@ -41,16 +43,16 @@ class Allowance:
     most_seconds: float
 
 
-def check_minutes(minutes: float) -> None:
-    if not 0 < minutes < math.inf:
+def check_minutes(minutes: float | None) -> None:
+    if minutes is not None and not 0 < minutes < math.inf:
         raise RacError(f"the time budget must be above 0 minutes, not {minutes}")
 
 
 class Budget:
     """Hands out shares of the time. What one job leaves unused goes to those after it."""
 
-    def __init__(self, minutes: float) -> None:
-        self._seconds = 60 * minutes
+    def __init__(self, minutes: float | None, job: Job) -> None:
+        self._seconds = 60 * (minutes or (_MINUTES_FOR_FEW if len(job.training) <= _FEW_IMAGES else _MINUTES))
         self._end = time.monotonic() + self._seconds
         self.share_left = 1.0
 
@@ -71,14 +73,19 @@ def may_mirror(job: Job) -> bool:
     return bool(mirrored >= 0.93 * plain)
 
 
-def distilled_targets(labels: Tensor, teacher: Tensor) -> Tensor:
+def distilled_targets(labels: Tensor, teacher: Tensor) -> Targets:
     """The labels mixed with the trunk's beliefs about the first images. Rare classes weigh more."""
-    classes = teacher.shape[1]
-    targets = torch.full((len(labels), classes), _SMOOTHING / classes)
-    targets[torch.arange(len(labels)), labels] += 1 - _SMOOTHING
-    targets[: len(teacher)].lerp_(_softened(teacher), _TEACHER_SHARE)
+    classes, beliefs = teacher.shape[1], _softened(teacher)
     weights = torch.bincount(labels)[labels].rsqrt()
-    return targets.mul_((weights / weights.mean())[:, None])
+    weights /= weights.mean()
+
+    def targets(rows: Tensor) -> Tensor:
+        mixed = F.one_hot(labels[rows], classes) * (1 - _SMOOTHING) + _SMOOTHING / classes
+        taught = rows < len(beliefs)
+        mixed[taught] = mixed[taught].lerp(beliefs[rows[taught]], _TEACHER_SHARE)
+        return mixed * weights[rows, None]
+
+    return targets
 
 
 def _softened(logits: Tensor) -> Tensor:
@@ -92,15 +99,16 @@ def _softened(logits: Tensor) -> Tensor:
 
 def teach(
     net: SmallNet,
-    images: StoredImages,
-    targets: Tensor,
+    job: Job,
+    targets: Targets,
     *,
     mirror: bool,
     allowance: Allowance,
     title: str,
     draw: Callable[[int], Sequence[int]] | None = None,
 ) -> None:
-    """`targets` has a row of class weights per image. `draw` picks an epoch's images, by default all."""
+    """`draw` picks an epoch's training images, by default all."""
+    images = job.training
     draw = draw or (lambda epoch: shuffled(len(images), epoch))
     count, tuning = len(draw(0)), isinstance(net.body, ShrunkTrunk)
     steps = max(
@@ -111,30 +119,33 @@ def teach(
 
     def batches(epoch: int) -> Iterator[tuple[Tensor, Tensor]]:
         order = draw(epoch)
+        torch.default_generator.manual_seed(epoch)
         for chosen in (list(order[step::steps]) for step in range(steps)):
             chosen *= 2 if len(chosen) == 1 else 1  # BatchNorm needs two
-            yield augment(net.shrink(images.pixels(chosen)), mirror), targets[chosen]
+            yield augment(net.shrink(images.pixels(chosen)), mirror), targets(torch.tensor(chosen))
 
-    done = fit(
-        net,
-        _optimiser(net, count / steps),
-        batches,
-        lambda batch: F.cross_entropy(net.body(batch[0]), batch[1]),
-        epochs=max(1, epochs),
-        steps_per_epoch=steps,
-        title=title,
-        seconds=allowance.most_seconds,
-    )
+    with torch.random.fork_rng([]):  # so that later nets start alike, whether this one trains or is restored
+        done = fit(
+            net,
+            _optimiser(net, count / steps),
+            batches,
+            lambda batch: F.cross_entropy(net.body(batch[0]), batch[1]),
+            epochs=max(1, epochs),
+            steps_per_epoch=steps,
+            title=title,
+            checkpoint=job.progress.checkpoint(title, allowance.planned_macs, draw(0)),
+            seconds=allowance.most_seconds,
+        )
     if done < 0.5:
         log.warning("The time budget cut %s to %.0f%% of its training", title, 100 * done)
     for tensor in (*net.parameters(), *net.buffers()):
         tensor.requires_grad_(False)
-    net.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+    net.to(memory_format=torch.contiguous_format)
 
 
 def _optimiser(net: SmallNet, batch: float) -> torch.optim.Optimizer:
     if not isinstance(net.body, ShrunkTrunk):
-        net.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        net.to(memory_format=torch.channels_last)
         return OrthogonalMomentum(net, 0.07 * math.sqrt(batch / _MAX_BATCH), 0.01)
     # With BatchNorm merged into them, the trunk's kernels differ widely in scale.
     groups = [

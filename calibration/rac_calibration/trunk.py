@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from rac_calibration.capture import BATCH_NORM, capture
-from rac_calibration.graph import Graph, Node
+from rac_calibration.graph import Graph, Node, Ref
+from rac_calibration.health import guarded, is_health
 from rac_runtime import Preprocessing, RacError
 from rac_runtime.plan import IMAGES, TensorSpec
-from rac_training.normalise import Normalise
-from rac_training.trunk import check_logits
+from rac_training.scores import TWO_FROM_ONE, Scores
 
 ACTIVATIONS = frozenset(
     "relu relu6 hardtanh leaky_relu elu selu celu gelu silu hardswish mish prelu _prelu_kernel tanh".split()
@@ -38,6 +38,8 @@ class Layer:
     """The share of the trunk's MACs spent so far."""
     weights: int = 0
     """How many constants have been read so far."""
+    health: str | None = None
+    """A tensor that is NaN for the images that have met one so far, where a model can."""
 
 
 class Trunk:
@@ -58,8 +60,10 @@ class Trunk:
         for number, end in enumerate(ends, start=1):
             name, live = graph.nodes[end].name, self._live(end + 1)
             if name in live and all(tensor in specs for tensor in live):
+                health = next(filter(is_health, live), None)
+                crossing, cost = len(live) - bool(health), macs[end] / self.macs
                 self.layers[number] = Layer(
-                    number, name, specs[name].shape, end + 1, len(live), macs[end] / self.macs, weights[end]
+                    number, name, specs[name].shape, end + 1, crossing, cost, weights[end], health
                 )
 
     def segments(self, layers: Sequence[Layer]) -> list[Graph]:
@@ -96,8 +100,8 @@ class Trunk:
 
 def capture_trunk(model: nn.Module, preprocessing: Preprocessing, class_count: int, images: Tensor) -> Trunk:
     """Captures a copy of the model, and checks the graph against it on real images."""
-    network = nn.Sequential(Normalise(preprocessing), _copy(model).cpu().float())
-    check_logits(network, preprocessing, class_count)
+    network = Scores(float_copy(model), preprocessing, class_count)
+    network.checked_width()
     graph = capture(network, {IMAGES: TensorSpec(preprocessing.shape, "uint8")}, ["logits"])
     with torch.no_grad():
         expected = network(images)
@@ -107,19 +111,47 @@ def capture_trunk(model: nn.Module, preprocessing: Preprocessing, class_count: i
         raise RacError(
             "the captured graph disagrees with the model: forward must be deterministic in eval mode"
         )
-    return Trunk(_ending_in_logits(graph))
+    return Trunk(guarded(_with_two_logits(_ending_in_logits(graph))))
 
 
-def _copy(model: nn.Module) -> nn.Module:
+def float_copy(model: nn.Module) -> nn.Module:
+    """On the CPU, in FP32, and out of any wrapper that runs it on GPUs or compiles it."""
+    if not isinstance(model, nn.Module):
+        raise RacError(f"the model must be an nn.Module, not this {type(model).__name__}")
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return float_copy(model.module)
+    if isinstance(original := getattr(model, "_orig_mod", None), nn.Module):
+        return float_copy(original)
     # Pruning and weight_norm leave computed tensors on modules, which deepcopy refuses.
     attributes = (value for module in model.modules() for value in vars(module).values())
-    return deepcopy(model, {id(v): v.detach() for v in attributes if isinstance(v, Tensor) and not v.is_leaf})
+    computed = {id(v): v.detach() for v in attributes if isinstance(v, Tensor) and not v.is_leaf}
+    return deepcopy(model, computed).cpu().float()
+
+
+def _with_two_logits(graph: Graph) -> Graph:
+    """Where a binary model gives one."""
+    structure, (output,) = graph.structure, graph.structure.outputs
+    if structure.specs[output].shape != (1,):
+        return graph
+    *nodes, last = graph.nodes
+    one = msgspec.structs.replace(last, name="one_logit")
+    nodes += [one, Node(output, "mul.Tensor", [Ref(one.name), Ref("two_from_one")])]
+    specs = structure.specs | {one.name: structure.specs[output], output: TensorSpec((2,))}
+    constants = graph.constants | {"two_from_one": torch.tensor(TWO_FROM_ONE)}
+    return Graph(msgspec.structs.replace(structure, nodes=nodes, specs=specs), constants)
+
+
+def _only_reshapes(graph: Graph, node: Node) -> bool:
+    takes_the_one_output = node.kind in ("select", "slice") and graph.structure.specs.get(
+        node.refs[0]
+    ) == TensorSpec((1,))
+    return node.kind == "reshape" or takes_the_one_output
 
 
 def _ending_in_logits(graph: Graph) -> Graph:
     """Gates take logits, so a final softmax or sigmoid goes, even behind a reshape."""
     position = len(graph.nodes) - 1
-    while graph.nodes[position].kind == "reshape":
+    while _only_reshapes(graph, graph.nodes[position]):
         position -= 1
     last = graph.nodes[position]
     if last.kind not in ("softmax", "log_softmax", "_softmax", "_log_softmax", "sigmoid"):

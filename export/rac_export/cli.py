@@ -17,7 +17,9 @@ from rac_runtime.commands import PATH, choice, command, megabytes
 @click.option(
     "--precision", type=choice(*PRECISIONS), help="[default: fp32 for a run; a bundle keeps its own]"
 )
-@click.option("--val", "validation", type=PATH, help="Class folders on which to recheck the thresholds here.")
+@click.option(
+    "--val", "validation", type=PATH, help="Labelled images on which to recheck the thresholds here."
+)
 @click.option(
     "--max-batch",
     type=click.IntRange(1, MAX_BATCH),

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
 import msgspec
-import numpy as np
 from msgspec.structs import replace
 
 from rac_export.tensorrt_build import EngineBuilder
@@ -22,12 +21,11 @@ from rac_runtime.bundle import (
     pack_arrays,
     part_file,
 )
-from rac_runtime.classifier import batched
 from rac_runtime.engines import CPU_ENGINES
 from rac_runtime.errors import log, require
-from rac_runtime.folders import labelled_files
 from rac_runtime.gpu.device import CudaDevice
 from rac_runtime.images import Pixels
+from rac_runtime.labelled import in_batches, read_labelled
 from rac_runtime.quality import Labels
 from rac_runtime.storage import FolderDraft, stored_kind, to_json, writing_folder
 from rac_runtime.summary import recheck_table
@@ -39,7 +37,7 @@ ENGINES = ("onnx", "openvino", "trt", "torch")
 PRECISIONS: tuple[Precision, ...] = get_args(Precision)
 _TIMING_CACHE = "timing.cache"
 Folder = str | os.PathLike[str]
-Labelled = tuple[Iterator[Pixels], Labels]
+Labelled = Iterator[tuple[Pixels, Labels]]
 
 
 def export(
@@ -55,7 +53,7 @@ def export(
     """Writes a verified bundle, or nothing. `max_batch` and `workspace_mb` bound TensorRT engines.
 
     The source is a run or its folder, and the defaults are then "onnx" and "fp32". It may be a bundle, which
-    keeps its own settings, to build "trt" engines or to recheck thresholds on the class folders in
+    keeps its own settings, to build "trt" engines or to recheck thresholds on the labelled images in
     `validation`; torch is then not needed.
     """
     bundle = None
@@ -115,8 +113,8 @@ def _check_source(
 
 def _from_folder(folder: Folder, manifest: Manifest) -> Labelled:
     require("scipy")
-    paths, labels = zip(*labelled_files(Path(folder), manifest.classes), strict=True)
-    return map(np.stack, batched(map(manifest.preprocessing.prepare, paths), DEFAULT_BATCH)), np.array(labels)
+    samples = read_labelled(folder, ["val", "test"]).samples(manifest.classes)
+    return in_batches(samples, manifest.preprocessing, DEFAULT_BATCH)
 
 
 def _write_run(
@@ -133,7 +131,7 @@ def _write_run(
     write_run(run, draft, precision, with_graphs=engine == "torch")
     if labelled or precision == "fp32":
         return labelled
-    return iter([run.images[run.certifying]]), run.labels[run.certifying]
+    return iter([(run.images[run.certifying], run.labels[run.certifying])])
 
 
 def _copy_bundle(bundle: Bundle, draft: FolderDraft) -> None:
@@ -169,7 +167,7 @@ def _checked(bundle: Bundle, on_gpu: bool, absent: RacError | None, labelled: La
         verify_engines(bundle, engine, on_gpu)
         log.info("The reference images pass on %s", describe(bundle, engine))
     if labelled:
-        manifest = rechecked(bundle, engine, on_gpu, *labelled)
+        manifest = rechecked(bundle, engine, on_gpu, labelled)
         for line in recheck_table(manifest).splitlines():
             log.info("%s", line)
     for_a_gpu = manifest.precision == "fp16" or (manifest.precision == "int8" and manifest.tensorrt)

@@ -26,7 +26,7 @@ class TorchEngine:
         self._part, self._graph, self._threads = part, read_graph(bundle, part), placement.threads
         self._stream = None
         if placement.stream is None:
-            self._graph.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            self._graph.to(memory_format=torch.channels_last)
             return
         if not torch.cuda.is_available():
             raise RacError("no CUDA GPU is available to PyTorch")

@@ -46,7 +46,7 @@ def verify_engines(bundle: Bundle, engine: str, on_gpu: bool, schedule: str | No
 
 
 def rechecked(
-    bundle: Bundle, engine: str, on_gpu: bool, batches: Iterable[Pixels], labels: Labels
+    bundle: Bundle, engine: str, on_gpu: bool, batches: Iterable[tuple[Pixels, Labels]]
 ) -> Manifest:
     """The manifest with thresholds that meet its targets on these images, against the FP32 model."""
     from rac_calibration.recheck import Recheck
@@ -56,9 +56,12 @@ def rechecked(
         workbench(bundle, manifest.plan, engine, on_gpu) as ours,
         workbench(bundle, manifest.original or manifest.whole, engine, on_gpu) as trunk,
     ):
-        seen = [(ours.evidence(images), trunk.decide(trunk.evidence(images), {}).label) for images in batches]
-        evidence = {name: np.concatenate([values[name] for values, _ in seen]) for name in seen[0][0]}
-        trunk_labels = np.concatenate([answers for _, answers in seen])
+        seen = [
+            (ours.evidence(x), trunk.decide(trunk.evidence(x), {}).label, labels) for x, labels in batches
+        ]
+        values, answers, truths = zip(*seen, strict=True)
+        evidence = {name: np.concatenate([batch[name] for batch in values]) for name in values[0]}
+        trunk_labels, labels = np.concatenate(answers), np.concatenate(truths)
         recheck = Recheck(
             manifest, lambda thresholds: ours.decide(evidence, thresholds), labels, trunk_labels
         )

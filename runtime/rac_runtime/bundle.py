@@ -1,6 +1,7 @@
 """The manifest that runs and bundles share, and the files of a bundle."""
 
 import io
+import math
 import os
 from typing import Annotated, Any, Literal
 
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 from rac_runtime.errors import RacError
 from rac_runtime.images import Pixels, Preprocessing
 from rac_runtime.plan import IMAGES, Part, Plan, Result, TensorSpec
-from rac_runtime.storage import Kind, StoredFolder
+from rac_runtime.storage import MAX_JSON_BYTES, Kind, StoredFolder
 
 MANIFEST = "manifest.json"
 REFERENCE = "reference.npz"
@@ -19,7 +20,10 @@ REFERENCE_SCORES = "reference-scores.npz"
 ON_CPU = "cpu.onnx"
 """The suffix of a part's form for CPU engines, where it has one."""
 MAX_BATCH = 4096
+MAX_CLASSES = 10_000
 DEFAULT_BATCH = 64
+# How ONNX spells the key of a tensor that lies in another file, which an engine would open.
+_EXTERNAL_DATA = b"\n\x08location\x12"
 Precision = Literal["fp32", "fp16", "int8"]
 
 
@@ -41,7 +45,7 @@ class TensorRtBuild(msgspec.Struct, frozen=True):
 
 
 class Manifest(msgspec.Struct, frozen=True):
-    classes: Annotated[tuple[str, ...], msgspec.Meta(min_length=2)]
+    classes: Annotated[tuple[str, ...], msgspec.Meta(min_length=2, max_length=MAX_CLASSES)]
     preprocessing: Preprocessing
     plan: Plan
     whole: Plan
@@ -59,6 +63,8 @@ class Manifest(msgspec.Struct, frozen=True):
         images = TensorSpec(self.preprocessing.shape, "uint8")
         if any(plan.tensors[IMAGES] != images for plan in self.plans):
             raise ValueError("the plan's input is not the preprocessed image")
+        if self.plan.tensors.get("logits", scores := TensorSpec((len(self.classes),))) != scores:
+            raise ValueError("the model does not give scores for each class")
         if len({part.name for part in self.parts}) != len(self.parts):
             raise ValueError("two parts have the same name")
 
@@ -69,6 +75,11 @@ class Manifest(msgspec.Struct, frozen=True):
     @property
     def parts(self) -> list[Part]:
         return [part for plan in self.plans for part in plan.parts]
+
+
+def check_class_count(count: int) -> None:
+    if count > MAX_CLASSES:
+        raise RacError(f"there are {count:,} classes, and the limit is {MAX_CLASSES:,}")
 
 
 def part_file(part: Part, suffix: str) -> str:
@@ -86,10 +97,10 @@ class DescribedFolder(StoredFolder):
 
     def __init__(self, path: str | os.PathLike[str], kind: Kind) -> None:
         super().__init__(path, kind)
-        content = self.read(MANIFEST)
+        content = self.read(MANIFEST, MAX_JSON_BYTES)
         try:
             self.manifest = msgspec.json.decode(content, type=Manifest)
-        except (msgspec.DecodeError, UnicodeDecodeError, RacError) as error:
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError, RacError) as error:
             raise self.damaged(f"{MANIFEST}: {error}") from error
 
     def arrays(self, name: str) -> dict[str, NDArray[Any]]:
@@ -99,6 +110,12 @@ class DescribedFolder(StoredFolder):
 class Bundle(DescribedFolder):
     def __init__(self, path: str | os.PathLike[str]) -> None:
         super().__init__(path, "bundle")
+
+    def read(self, name: str, limit: float = math.inf) -> bytes:
+        content = super().read(name, limit)
+        if name.endswith(".onnx") and _EXTERNAL_DATA in content:
+            raise self.damaged(f"{name} points outside the folder, for its weights")
+        return content
 
     def read_for_cpu(self, part: Part) -> bytes:
         return self.read(part_file(part, ON_CPU if part_file(part, ON_CPU) in self.checksums else "onnx"))

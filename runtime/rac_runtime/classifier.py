@@ -4,7 +4,8 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sized
-from contextlib import closing
+from contextlib import ExitStack, closing
+from functools import cache
 from itertools import count, islice
 from typing import Literal, TypeVar, cast
 
@@ -18,7 +19,7 @@ from rac_runtime.gpu.arrays import CudaArray, DeviceImages
 from rac_runtime.gpu.device import is_jetson
 from rac_runtime.gpu.executor import GpuExecutor
 from rac_runtime.images import ImageSource, Pixels, check_pixels
-from rac_runtime.plan import IMAGES, Decision, OperatingPoint, Result
+from rac_runtime.plan import IMAGES, Decision, OperatingPoint, Plan, Result
 from rac_runtime.scheduler import Executor, Images, Scheduler
 from rac_runtime.streaming import decoded_groups
 
@@ -28,6 +29,7 @@ _LIVE_FRAMES_AHEAD = 2
 # Survivors pool within a group of images, which is also all that is held decoded at once.
 _BATCHES_PER_GROUP = 16
 _BYTES_PER_GROUP = 32 << 20
+_MAX_BUFFERS = 64 << 30
 
 
 class Classifier:
@@ -69,17 +71,37 @@ class Classifier:
             raise RacError(f"the batch size must be from 1 to {limit} for this bundle, not {self.max_batch}")
         self._plan = (whole == "fp32" and manifest.original) or (manifest.whole if whole else manifest.plan)
         batches = min(_BATCHES_PER_GROUP, _BYTES_PER_GROUP // self._plan.size(IMAGES, self.max_batch))
+        if (
+            needed := sum(self._plan.size(name, self.max_batch) for name in self._plan.tensors)
+        ) > _MAX_BUFFERS:
+            raise RacError(
+                f"bundle {stored.path} needs {needed >> 30} GB of buffers for batches of {self.max_batch}, "
+                f"and the limit is {_MAX_BUFFERS >> 30} GB: choose a smaller batch"
+            )
         self._group = max(1, batches) * self.max_batch
         self._lock = threading.Lock()
         self._thresholds: dict[str, float] = {}
-        executor = self._open_executor(stored, schedule)
-        self.schedule = executor.schedule
-        self._scheduler = Scheduler(self._plan, executor, self.max_batch)
-        self._release = weakref.finalize(self, executor.close)
         calibrated = self._plan.defaults if point is None else self._thresholds_at(point)
-        self._set({**calibrated, **(thresholds or {})})
+        initial = {**calibrated, **(thresholds or {})}
+        plans = [self._plan]
+        if any(map(self._plan.takes_shortcut, [initial, *(p.thresholds for p in self.points.values())])):
+            plans.append(self._plan.shortened())
+        with ExitStack() as opened:
+            with stored.verifying():
+                self._schedulers = [
+                    Scheduler(
+                        plan, opened.enter_context(closing(executor)), self.max_batch, len(self._plan.stages)
+                    )
+                    for plan, executor in zip(
+                        plans, self._open_executors(stored, plans, schedule), strict=True
+                    )
+                ]
+            self._release = weakref.finalize(self, opened.pop_all().close)
+        self._scheduler = self._schedulers[0]
+        self.schedule = self._scheduler.executor.schedule
+        self._set(initial)
 
-    def _open_executor(self, bundle: Bundle, schedule: str | None) -> Executor:
+    def _open_executors(self, bundle: Bundle, plans: list[Plan], schedule: str | None) -> Iterator[Executor]:
         if self.device not in ("cpu", "cuda", "jetson"):
             raise RacError(f"the device must be cpu, cuda or jetson, not {self.device!r}")
         if self.threads < 1:
@@ -92,13 +114,17 @@ class Classifier:
             raise RacError(f"the {self.engine} engine needs {need}")
         if self.precision == ("fp16" if on_cpu else "int8") and self.engine != "trt":
             log.warning("The %s engine may compute this %s bundle in fp32 here", self.engine, self.precision)
-        if not on_cpu:
-            return GpuExecutor(bundle, self._plan, engine, self.max_batch, schedule)
-        if schedule:
+        if on_cpu and schedule:
             raise RacError("a schedule is for a GPU: choose the device cuda or jetson")
-        return CpuExecutor(
-            bundle, self._plan, engine, self.max_batch, self.threads, self.engine in CPU_ENGINES
-        )
+        shared = cache(engine)  # so that a shortcut loads no weights again
+        for plan in plans:
+            # A shortcut through several segments is no stage that was stored as one model.
+            join = self.engine in CPU_ENGINES and plan.stages[-1] == self._plan.stages[-1]
+            yield (
+                CpuExecutor(bundle, plan, shared, self.max_batch, self.threads, join)
+                if on_cpu
+                else GpuExecutor(bundle, plan, engine, self.max_batch, schedule)
+            )
 
     def classify(
         self, images: ImageSource | Iterable[ImageSource] | CudaArray, *, stream: object = None
@@ -175,7 +201,8 @@ class Classifier:
     def time_stages(self, images: Pixels) -> list[float]:
         """The seconds that each stage takes on one batch of preprocessed images, with none leaving."""
         with self._lock:
-            return self._open_scheduler().time_stages(images)
+            self._open_scheduler()
+            return self._schedulers[0].time_stages(images)
 
     def _thresholds_at(self, point: str) -> dict[str, float]:
         found = self._plan.points.get(point.strip().lower())
@@ -194,9 +221,12 @@ class Classifier:
             if isinstance(value, str) or not threshold.low <= value <= threshold.high:
                 raise RacError(f"{name} must be from {threshold.low:g} to {threshold.high:g}, not {value!r}")
         with self._lock:
+            self._open_scheduler()
             for name, value in values.items():
-                self._open_scheduler().executor.set_threshold(name, value)
+                for scheduler in self._schedulers:
+                    scheduler.executor.set_threshold(name, value)
                 self._thresholds[name] = value
+            self._scheduler = self._schedulers[-1 if self._plan.takes_shortcut(self._thresholds) else 0]
 
     def close(self) -> None:
         with self._lock:

@@ -10,10 +10,13 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import click
+from PIL import Image
 
 from rac_runtime.errors import RacError, log, missing_package
 from rac_runtime.gpu.executor import SCHEDULES
+from rac_runtime.images import MAX_PIXELS
 
+DONE_WITH_IMAGES_LEFT_OUT = 3
 PATH = click.Path(path_type=Path)
 Callback = TypeVar("Callback", bound=Callable[..., Any])
 
@@ -38,8 +41,13 @@ def _one_line_errors() -> Iterator[None]:
 
 
 class _Echo(logging.Handler):
+    errors = 0
+    """Faults that were reported and worked around."""
+
     def emit(self, record: logging.LogRecord) -> None:
-        click.echo(printable(record.getMessage()), err=True)
+        is_error = record.levelno >= logging.ERROR
+        self.errors += is_error
+        click.echo("Error: " * is_error + printable(record.getMessage()), err=True)
 
 
 _TO_STDERR = _Echo()
@@ -50,16 +58,22 @@ class Command(click.Command):
         with _one_line_errors():
             return super().parse_args(ctx, args)
 
-    def invoke(self, ctx: click.Context) -> Any:
+    def invoke(self, ctx: click.Context) -> None:
         log.addHandler(_TO_STDERR)
         log.setLevel(logging.INFO)
         # Unwinding on SIGTERM, as on Ctrl-C, removes caches and drafts.
         previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+        # Pillow's own limit is under what phones take. Ours applies in its place.
+        pillow_s, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, MAX_PIXELS
+        errors = _TO_STDERR.errors
         try:
             with _one_line_errors():
-                return super().invoke(ctx)
+                super().invoke(ctx)
         finally:
             signal.signal(signal.SIGTERM, previous)
+            Image.MAX_IMAGE_PIXELS = pillow_s
+        if _TO_STDERR.errors > errors:
+            ctx.exit(DONE_WITH_IMAGES_LEFT_OUT)
 
 
 def command(callback: Callable[..., None]) -> Command:

@@ -14,6 +14,10 @@ _REMEDIES = {
     "safetensors": _TOOLKIT,
     "scipy": "install rac-edge with the [cpu], [gpu] or a [jetpack] extra, or install scipy",
     "tqdm": _TOOLKIT,
+    "filelock": _TOOLKIT,
+    "timm": "install rac-edge with the [models] extra",
+    "torchvision": "install rac-edge with the [models] extra",
+    "pillow_heif": "for HEIC photos, install rac-edge with the [heic] extra",
     "onnxruntime": "install rac-edge with the [onnxruntime], [cpu] or [gpu] extra",
     "cuda": "install rac-edge with the [gpu], [jetpack6] or [jetpack7] extra",
     "tensorrt": "install rac-edge with the [gpu] extra, or on Jetson use the system's python3-libnvinfer",
@@ -25,6 +29,10 @@ _REMEDIES = {
 
 class RacError(Exception):
     """Bad input, a damaged file, or a missing package or device. The message is one line."""
+
+
+class UnreadableImage(RacError):
+    """One damaged or missing file, which need not stop the work on the others."""
 
 
 def summary(error: BaseException) -> str:

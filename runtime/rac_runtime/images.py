@@ -2,20 +2,27 @@
 
 import math
 import os
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
-from rac_runtime.errors import RacError, summary
+from rac_runtime.errors import RacError, UnreadableImage, require, summary
 
 Pixels = NDArray[np.uint8]
 ImageSource = str | os.PathLike[str] | Image.Image | NDArray[Any]
+Interpolation = Literal["bilinear", "bicubic"]
 MAX_SIDE = 4096
+MAX_PIXELS = 256_000_000
+HEIC_SUFFIXES = (".heic", ".heif")
 _AT_MOST_16_BITS = ("PNG", "PPM")
+_FILTERS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
+# A JPEG is decoded at a half to an eighth of its size, while that leaves the resize this much to shrink.
+_SHRINK_LEFT = 2
 
 
 class Preprocessing(Struct, frozen=True):
@@ -26,6 +33,11 @@ class Preprocessing(Struct, frozen=True):
     mean: tuple[float, ...]
     std: tuple[float, ...]
     crop: float = 1.0
+    interpolation: Interpolation = "bilinear"
+    squash: bool = False
+    """Stretch a photo to the model's aspect ratio, where the default cuts its sides off."""
+    bgr: bool = False
+    """The model takes blue first, and `mean` and `std` are in that order. Images are given as RGB still."""
 
     def __post_init__(self) -> None:
         if not (0 < self.height <= MAX_SIDE and 0 < self.width <= MAX_SIDE):
@@ -38,6 +50,8 @@ class Preprocessing(Struct, frozen=True):
             raise RacError("mean and std apply to pixels scaled to 0..1: divide them by 255")
         if not 0 < self.crop <= 1:
             raise RacError(f"crop is the fraction of the photo to keep, above 0 and up to 1, not {self.crop}")
+        if self.interpolation not in _FILTERS:
+            raise RacError(f"the interpolation must be {' or '.join(_FILTERS)}, not {self.interpolation!r}")
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -51,14 +65,20 @@ class Preprocessing(Struct, frozen=True):
                 return source.copy()  # a camera may refill its buffer before the batch runs
             image = Image.fromarray(source)
         else:
-            image = decode(source)
+            image = decode(source, _SHRINK_LEFT * max(self.height, self.width) / self.crop)
         if image.size != (self.width, self.height):
-            scale = min(image.width / self.width, image.height / self.height) * self.crop
-            left = max(0.0, image.width - self.width * scale) / 2
-            top = max(0.0, image.height - self.height * scale) / 2
-            box = (left, top, image.width - left, image.height - top)
-            image = image.resize((self.width, self.height), Image.Resampling.BILINEAR, box)
+            box = self.box(image.height, image.width)
+            image = image.resize((self.width, self.height), _FILTERS[self.interpolation], box)
         return np.asarray(image)
+
+    def box(self, height: int, width: int) -> tuple[float, float, float, float]:
+        """The left, top, right and bottom of what is kept of an image of this size."""
+        across, down = width / self.width, height / self.height
+        if not self.squash:
+            across = down = min(across, down)
+        left = max(0.0, width - self.width * (across * self.crop)) / 2
+        top = max(0.0, height - self.height * (down * self.crop)) / 2
+        return left, top, width - left, height - top
 
 
 def check_pixels(array: NDArray[Any], dimensions: tuple[int, ...]) -> None:
@@ -66,19 +86,40 @@ def check_pixels(array: NDArray[Any], dimensions: tuple[int, ...]) -> None:
         raise RacError(f"images must be uint8 pixels, not {array.dtype}: rac-edge normalises them itself")
     if array.ndim not in dimensions or array.shape[-1] != 3 or 0 in array.shape[-3:]:
         raise RacError(f"an image must be RGB with shape (height, width, 3); this array is {array.shape}")
+    if array.shape[-3] * array.shape[-2] > MAX_PIXELS:
+        raise RacError(_too_large(*array.shape[-3:-1]))
 
 
-def decode(source: object) -> Image.Image:
-    """An upright 8-bit RGB image from a path or a PIL image."""
+def decode(source: object, enough: float = MAX_PIXELS) -> Image.Image:
+    """An upright 8-bit RGB image from a path or a PIL image. A file may be shrunk to sides of `enough`."""
     if not isinstance(source, str | os.PathLike | Image.Image):
         raise RacError(f"an image must be a path, a PIL image or a uint8 array, not {type(source).__name__}")
+    if not isinstance(source, Image.Image) and os.fspath(source).lower().endswith(HEIC_SUFFIXES):
+        _teach_pillow_heic()
     try:
         if isinstance(source, Image.Image):
-            return _upright_rgb(source)
+            return _upright_rgb(_within_limit(source))
         with Image.open(Path(source)) as image:
+            if min(_within_limit(image).size) >= 2 * enough and image.format in ("JPEG", "MPO"):
+                image.draft(None, (math.ceil(enough), math.ceil(enough)))
             return _upright_rgb(image)
     except Exception as error:  # Pillow raises many kinds on damaged pixels and tags
-        raise RacError(f"cannot read image {source}: {summary(error)}") from error
+        raise UnreadableImage(f"cannot read image {source}: {summary(error)}") from error
+
+
+@cache
+def _teach_pillow_heic() -> None:
+    require("pillow_heif").register_heif_opener()
+
+
+def _too_large(height: int, width: int) -> str:
+    return f"{height}x{width} pixels are over the limit of {MAX_PIXELS // 10**6} megapixels"
+
+
+def _within_limit(image: Image.Image) -> Image.Image:
+    if image.height * image.width > MAX_PIXELS:
+        raise ValueError(_too_large(image.height, image.width))
+    return image
 
 
 def _upright_rgb(image: Image.Image) -> Image.Image:
@@ -87,4 +128,5 @@ def _upright_rgb(image: Image.Image) -> Image.Image:
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I"):  # Pillow would clip 16-bit grey to white
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    image.info.pop("transparency", None)  # alpha is dropped, and a palette's would draw a warning
     return image.convert("RGB")

@@ -1,7 +1,7 @@
 """A plan: the parts of a classifier, the tensors between them, and the order they run in."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from enum import IntEnum
 from itertools import accumulate
 from typing import Annotated, Any, Literal, NamedTuple
@@ -55,8 +55,10 @@ class Result(NamedTuple):
 
     @classmethod
     def from_verdicts(cls, verdicts: NDArray[np.float32], exits: NDArray[np.int64]) -> "Result":
-        decided = verdicts[:, ACTION] == _ANSWER
-        return cls(verdicts[:, LABEL].astype(np.int64), decided, verdicts[:, CONFIDENCE], exits)
+        """Engines differ in how they compare NaN, so one may have slipped through its gate."""
+        sound = verdicts[:, CONFIDENCE] >= 0
+        decided, confidence = sound & (verdicts[:, ACTION] == _ANSWER), np.fmax(verdicts[:, CONFIDENCE], 0)
+        return cls(verdicts[:, LABEL].astype(np.int64), decided, confidence, exits)
 
     @classmethod
     def of_first_verdicts(cls, verdicts: NDArray[np.float32]) -> "Result":
@@ -67,10 +69,11 @@ class Result(NamedTuple):
     @classmethod
     def of_one(cls, verdict: Sequence[float], stage: int) -> "Result":
         """As `from_verdicts`, in a third of the time, which counts when one image takes 100 microseconds."""
+        sound = verdict[CONFIDENCE] >= 0
         return cls(
             np.array([verdict[LABEL]], np.int64),
-            np.array([verdict[ACTION] == _ANSWER]),
-            np.array([verdict[CONFIDENCE]], np.float32),
+            np.array([sound and verdict[ACTION] == _ANSWER]),
+            np.array([verdict[CONFIDENCE] if sound else 0], np.float32),
             np.array([stage], np.int64),
         )
 
@@ -138,15 +141,25 @@ class OperatingPoint(Struct, frozen=True):
     """Whether the validation images prove that it meets the targets."""
 
 
+class Shortcut(Struct, frozen=True):
+    """At these thresholds no image leaves early and the last gate reads only these parts: no other runs."""
+
+    thresholds: dict[Name, float]
+    parts: tuple[Name, ...]
+
+
 class Plan(Struct, frozen=True):
     tensors: dict[Name, TensorSpec]
     stages: Annotated[tuple[Stage, ...], Meta(min_length=1)]
     thresholds: dict[Name, Threshold] = {}
     points: dict[Name, OperatingPoint] = {}
     """From the fastest to the most careful."""
+    shortcut: Shortcut | None = None
+    unset: tuple[Name, ...] = ()
+    """Tensors that no part makes, and whose values do not matter."""
 
     def __post_init__(self) -> None:
-        known = {IMAGES, *self.thresholds}
+        known = {IMAGES, *self.thresholds, *self.unset}
         for part in self.parts:
             if missing := set(part.needs) - known:
                 raise ValueError(f"nothing before part {part.name} makes {', '.join(sorted(missing))}")
@@ -163,6 +176,8 @@ class Plan(Struct, frozen=True):
             raise ValueError("a part is not enabled by one value per image")
         if any(point.thresholds.keys() != self.thresholds.keys() for point in self.points.values()):
             raise ValueError("an operating point does not set every threshold")
+        if self.shortcut and self.parts[-1].name not in self.shortcut.parts:
+            raise ValueError("the shortcut does not end in the last gate")
 
     @property
     def parts(self) -> list[Part]:
@@ -204,8 +219,20 @@ class Plan(Struct, frozen=True):
         needed = {n for s in self.stages[stage + 1 :] for part in s.parts for n in part.needs}
         return sorted(made & needed)
 
-    def exit_ops(self, whole: "Plan") -> list[float]:
+    def takes_shortcut(self, thresholds: Mapping[str, float]) -> bool:
+        return self.shortcut is not None and self.shortcut.thresholds.items() <= thresholds.items()
+
+    def shortened(self) -> "Plan":
+        """The shortcut as a plan of one stage."""
+        parts = tuple(part for part in self.parts if self.shortcut and part.name in self.shortcut.parts)
+        made = {IMAGES, *(name for part in parts for name in part.outputs)}
+        unset = {name for part in parts for name in part.needs} - made - self.thresholds.keys()
+        tensors = {name: spec for name, spec in self.tensors.items() if name in made | unset}
+        return Plan(tensors, (Stage(parts),), self.thresholds, unset=tuple(sorted(unset)))
+
+    def exit_ops(self, whole: "Plan", thresholds: Mapping[str, float] = {}) -> list[float]:
         """What an image has cost by the end of each stage, as a share of the whole model's MACs."""
-        return [
-            macs / whole.stages[0].work.macs for macs in accumulate(stage.work.macs for stage in self.stages)
-        ]
+        spent = list(accumulate(stage.work.macs for stage in self.stages))
+        if self.takes_shortcut(thresholds):
+            spent[-1] = self.shortened().stages[0].work.macs
+        return [macs / whole.stages[0].work.macs for macs in spent]

@@ -49,8 +49,10 @@ class Executor(Protocol):
 
 
 class Scheduler:
-    def __init__(self, plan: Plan, executor: Executor, max_batch: int) -> None:
+    def __init__(self, plan: Plan, executor: Executor, max_batch: int, exits: int | None = None) -> None:
+        """Where the plan is a shortcut, it reports the last of the full plan's `exits`."""
         self.executor = executor
+        self._first_exit = (exits or len(plan.stages)) - len(plan.stages)
         self._stages, self._max_batch = len(plan.stages), max_batch
 
     def run(self, images: Images) -> Result:
@@ -58,7 +60,8 @@ class Scheduler:
             if isinstance(images, DeviceImages) and len(images):
                 self.executor.accept(images)
             if len(images) == 1:
-                return Result.of_one(*self.executor.run_one(images))
+                verdict, stage = self.executor.run_one(images)
+                return Result.of_one(verdict, self._first_exit + stage)
             verdicts, exits = np.empty((len(images), 3), np.float32), np.empty(len(images), np.int64)
             if self._max_batch == 1:
                 for row in range(len(images)):
@@ -68,7 +71,7 @@ class Scheduler:
         except BaseException:
             self.executor.reset()  # or the next call would be given this one's images
             raise
-        return Result.from_verdicts(verdicts, exits)
+        return Result.from_verdicts(verdicts, self._first_exit + exits)
 
     def time_stages(self, images: Pixels) -> list[float]:
         """The seconds that each stage takes on one batch, with no image leaving."""

@@ -1,11 +1,16 @@
 """Folders and files that are written whole or not at all, and checked when read."""
 
+import ctypes
 import hashlib
+import math
 import os
 import shutil
+import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -14,8 +19,11 @@ import msgspec
 from rac_runtime.errors import RacError
 
 Kind = Literal["run", "bundle"]
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 INDEX = "index.json"
+MAX_JSON_BYTES = 16 << 20
+_CHUNK = 4 << 20
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
 class _Header(msgspec.Struct):
@@ -38,30 +46,61 @@ class StoredFolder:
         found = stored_kind(self.path)
         if found != kind:
             raise RacError(f"{self.path} is a {found}, not a {kind}")
-        index = (self.path / INDEX).read_bytes()
+        index = _read_index(self.path)
         version = msgspec.json.decode(index, type=_Header).version
         if version > FORMAT_VERSION:
             raise RacError(f"{kind} {self.path} has format version {version}: upgrade rac-edge to open it")
         try:
             self.checksums = msgspec.json.decode(index, type=_Index).sha256
-        except msgspec.DecodeError as error:
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
             raise self.damaged(f"{INDEX}: {error}") from error
+        root = self.path.resolve()
         for name in self.checksums:
             if Path(name).is_absolute() or ".." in Path(name).parts:
                 raise self.damaged(f"{name} points outside the folder")
-            if not (self.path / name).is_file():
+            if not os.path.isfile(root / name):  # noqa: PTH113 (Path's raises on a name that is too long)
                 raise self.damaged(f"{name} is missing")
+            if root not in (root / name).resolve().parents:
+                raise self.damaged(f"{name} is a link that points outside the folder")
 
-    def read(self, name: str) -> bytes:
+    def read(self, name: str, limit: float = math.inf) -> bytes:
         if name not in self.checksums:
             raise self.damaged(f"{name} is missing")
+        if (self.path / name).stat().st_size > limit:
+            raise self.damaged(f"{name} is over the limit of {limit / 2**20:g} MB")
         content = (self.path / name).read_bytes()
-        if hashlib.sha256(content).hexdigest() != self.checksums[name]:
-            raise self.damaged(f"{name} does not match its checksum")
+        self._check(name, [content])
         return content
+
+    @contextmanager
+    def verifying(self) -> Iterator[None]:
+        """Checks every file on another thread, while the block loads the few that it needs."""
+
+        def verify() -> None:
+            for name in self.checksums:
+                with (self.path / name).open("rb") as file:
+                    self._check(name, iter(partial(file.read, _CHUNK), b""))
+
+        with ThreadPoolExecutor(1, "rac-verifier") as verifier:
+            verified = verifier.submit(verify)
+            yield
+            verified.result()
+
+    def _check(self, name: str, chunks: Iterable[bytes]) -> None:
+        digest = hashlib.sha256()
+        for chunk in chunks:
+            digest.update(chunk)
+        if digest.hexdigest() != self.checksums[name]:
+            raise self.damaged(f"{name} does not match its checksum")
 
     def damaged(self, cause: str) -> RacError:
         return RacError(f"{self.kind} {self.path} is damaged: {cause}")
+
+
+def _read_index(folder: Path) -> bytes:
+    if (folder / INDEX).stat().st_size > MAX_JSON_BYTES:
+        raise RacError(f"{folder / INDEX} is over the limit of {MAX_JSON_BYTES >> 20} MB")
+    return (folder / INDEX).read_bytes()
 
 
 def stored_kind(path: Path) -> str:
@@ -70,8 +109,8 @@ def stored_kind(path: Path) -> str:
     if not (path / INDEX).is_file():
         raise RacError(f"{path} is not a rac-edge run or bundle, or is damaged: it has no {INDEX}")
     try:
-        header = msgspec.json.decode((path / INDEX).read_bytes(), type=_Header)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        header = msgspec.json.decode(_read_index(path), type=_Header)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise RacError(f"{path / INDEX} is damaged: {error}") from error
     return header.format.removeprefix("rac-edge-")
 
@@ -96,7 +135,7 @@ def check_replaceable(path: Path, kind: Kind) -> None:
     if not path.exists() or (path.is_dir() and not any(path.iterdir())):
         return
     try:
-        index = msgspec.json.decode((path / INDEX).read_bytes(), type=_Index)
+        index = msgspec.json.decode(_read_index(path), type=_Index)
     except (OSError, msgspec.DecodeError, UnicodeDecodeError):
         index = None
     if index is None or index.format != f"rac-edge-{kind}":
@@ -127,6 +166,8 @@ def writing_folder(path: Path, kind: Kind) -> Iterator[FolderDraft]:
         draft = FolderDraft(scratch / target.name, kind)
         yield draft
         check_replaceable(path, kind)
+        if _exchanged(draft.path, target):
+            return
         # Outside the scratch folder, so that no failure between the renames can delete it.
         previous = scratch.with_name(f"{scratch.name}.previous")
         replacing = target.exists()
@@ -140,6 +181,12 @@ def writing_folder(path: Path, kind: Kind) -> Iterator[FolderDraft]:
             raise
         if replacing:
             shutil.rmtree(previous)
+
+
+def _exchanged(first: Path, second: Path) -> bool:
+    """Swaps two folders in one step, where the system can, so that a kill finds one or the other in place."""
+    swap = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
+    return bool(swap and not swap(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE))
 
 
 def write_file(path: Path, content: bytes) -> None:

@@ -18,11 +18,10 @@ from rac_export.export import export
 from rac_runtime import Classifier, Preprocessing, RacError
 from rac_runtime.cli import main as run_command
 from rac_runtime.costs import CostProfile
-from rac_runtime.folders import labelled_files
 from rac_runtime.quality import measure
 from rac_training.weights import load_weights, read_record
 from tests.models import SmallNet
-from tests.support import contents, error_of, succeeds
+from tests.support import contents, error_of, labelled_files, succeeds
 
 
 @pytest.fixture(scope="module")

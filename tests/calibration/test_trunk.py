@@ -132,7 +132,11 @@ class Random(SmallNet):
 @pytest.mark.parametrize(
     ("build", "classes", "cause"),
     [
-        (Branching, 10, "cannot capture"),
+        (Branching, 10, r"cannot capture .* at `return super\(\).forward\(x if x.sum\(\) > 0 else -x\)`"),
+        (lambda: Headed(lambda x: torch.einsum("nchw->nc", x)), 10, "einsum"),
+        (lambda: Headed(lambda x: torch.tensor(x.mean((2, 3)).numpy())), 10, r"numpy\(\)"),
+        (lambda: Headed(lambda x: {"a": x.mean((2, 3)), "b": x.sum((2, 3))}), 10, "could be a or b"),
+        (lambda: Headed(lambda x: x), 10, "a row of class scores for each image"),
         (Random, 10, "deterministic"),
         (SmallNet, 7, "there are 7 classes"),
         (lambda: nn.Conv2d(1, 10, 8), 10, "fails on 3x8x8 images"),

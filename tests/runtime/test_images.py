@@ -2,10 +2,9 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageOps
 
 from rac_runtime import Preprocessing, RacError
-from rac_runtime.folders import class_names, labelled_files
 
 PIXELS = Preprocessing(4, 6, (0.5,), (0.5,))
 GREY = np.arange(0, 240, 10, dtype=np.uint8).reshape(4, 6)
@@ -50,35 +49,49 @@ def test_any_size_is_brought_to_the_model_s(height, width, crop):
     np.testing.assert_array_equal(prepared, np.full((7, 5, 3), 77))
 
 
-def touch(root, *names):
-    for name in names:
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).touch()
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize("name", ["IMG_1.JPG", "写真.heic"])
+def test_a_large_phone_photo_gives_the_pixels_of_its_upright_array(tmp_path, name, orientation):
+    if name.endswith("heic"):
+        pytest.importorskip("pillow_heif").register_heif_opener()
+    smooth = Image.fromarray(np.random.default_rng(0).integers(0, 256, (3, 4, 3), np.uint8)).resize(
+        (320, 240)
+    )
+    smooth.getexif()[ExifTags.Base.Orientation] = orientation
+    smooth.save(tmp_path / name, quality=98, exif=smooth.getexif().tobytes())
+    pixels = Preprocessing(16, 16, (0.5,), (0.5,), 0.875, "bicubic")
+    upright = pixels.prepare(np.asarray(ImageOps.exif_transpose(smooth)))
+    assert np.abs(pixels.prepare(tmp_path / name).astype(int) - upright).mean() < 2
 
 
-def test_folders_as_people_keep_them(tmp_path):
-    strays = ["Cat/._a.jpg", "Cat/Thumbs.db", ".ipynb_checkpoints/x.png", "__MACOSX/x.png", "notes.txt"]
-    touch(tmp_path, "Cat/a.JPG", "cafe\u0301/2024/b.png", *strays)
-    (tmp_path / "Cat" / "loop").symlink_to(tmp_path / "Cat")
-    found = labelled_files(tmp_path, ["dog", "caf\u00e9", "cat"])
-    assert [(path.name, label) for path, label in found] == [("a.JPG", 2), ("b.png", 1)]
+def test_a_transparent_palette_gives_its_colours_with_no_warning(tmp_path, recwarn):
+    Image.fromarray(np.dstack([GREY] * 3 + [255 - GREY])).quantize(64).save(tmp_path / "icon.png")
+    assert np.abs(PIXELS.prepare(tmp_path / "icon.png")[..., 0].astype(int) - GREY).max() < 16
+    assert not recwarn
+
+
+def test_squashing_keeps_the_sides_that_cropping_cuts():
+    photo = np.zeros((10, 40, 3), np.uint8)
+    photo[:, :10] = 255
+    cropped, squashed = (Preprocessing(4, 4, (0.5,), (0.5,), squash=s).prepare(photo) for s in (False, True))
+    assert (cropped.max(), squashed[0, 0, 0] > 200, squashed[0, 3, 0]) == (0, True, 0)
+
+
+@pytest.mark.parametrize("size", [(4, 6), (40, 31)])
+def test_views_of_bgr_and_strided_frames_give_the_pixels_of_a_plain_copy(size):
+    frame = np.random.default_rng(0).integers(0, 256, (2 * size[0], size[1], 4), np.uint8)
+    view = frame[::2, :, 2::-1]
+    np.testing.assert_array_equal(PIXELS.prepare(view), PIXELS.prepare(view.copy()))
 
 
 @pytest.mark.parametrize(
-    ("names", "cause"),
+    ("array", "cause"),
     [
-        (["a.png"], "no class folders"),
-        (["cat/a.txt"], "no images"),
-        (["bird/a.png"], "bird names none of the model's classes"),
-        (["train/cat/a.png", "Test/cat/a.png"], "holds splits, not classes"),
+        (np.zeros((4, 6, 3), np.float32), "must be uint8"),
+        (np.zeros((3, 4, 6), np.uint8), "height, width, 3"),
+        (np.broadcast_to(np.uint8(0), (20_000, 20_000, 3)), "limit of 256 megapixels"),
     ],
 )
-def test_folders_that_cannot_be_labelled_are_refused(tmp_path, names, cause):
-    touch(tmp_path, *names)
+def test_arrays_that_could_be_misread_are_refused(array, cause):
     with pytest.raises(RacError, match=cause):
-        labelled_files(tmp_path, ["cat", "dog"])
-
-
-def test_classes_sort_as_in_torchvision(tmp_path):
-    touch(tmp_path, "b/x", "10/x", "9/x", "C/x", "train/x")
-    assert class_names(tmp_path) == ["10", "9", "C", "b", "train"]
+        PIXELS.prepare(array)

@@ -1,13 +1,20 @@
 import json
+import os
+import shutil
 import signal
 from pathlib import Path
 
+import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from rac_runtime import Classifier, RacError
+from rac_benchmarks.machine import installed_cpu_engines
+from rac_runtime import Classifier, RacError, storage
+from rac_runtime.bundle import Bundle
 from rac_runtime.commands import command
 from rac_runtime.storage import FORMAT_VERSION, StoredFolder, writing_folder
-from tests.support import contents, invoke, rewrite
+from tests.support import STORED, contents, invoke, rewrite
 
 
 def write(path, text, kind="bundle"):
@@ -40,6 +47,7 @@ def test_an_interrupt_between_the_renames_puts_the_old_folder_back(tmp_path, mon
             raise KeyboardInterrupt
         return rename(source, target)
 
+    monkeypatch.setattr(storage, "_exchanged", lambda *_: False)  # as on a file system that cannot swap
     monkeypatch.setattr(Path, "rename", interrupted)
     with pytest.raises(KeyboardInterrupt):
         write(tmp_path / "out", b"new")
@@ -88,6 +96,14 @@ def edit_manifest(folder, change):
     rewrite(folder, "manifest.json", json.dumps(manifest).encode())
 
 
+def link_outside(path):
+    path.symlink_to(path.rename(path.parent.parent / "elsewhere"))
+
+
+# An ONNX model whose one initializer has external_data with the location "weights".
+EXTERNAL = b"\x3a\x19\x2a\x17\x6a\x13\n\x08location\x12\x07weights\x70\x01"
+
+
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
@@ -101,6 +117,13 @@ def edit_manifest(folder, change):
         (lambda b: (b / "manifest.json").write_text("{}"), "manifest.json does not match its checksum"),
         (lambda b: edit_index(b, lambda i: i.update(version=FORMAT_VERSION + 1)), "upgrade rac-edge"),
         (lambda b: edit_index(b, lambda i: i["sha256"].update({"../x": ""})), "points outside"),
+        (lambda b: os.truncate(b / "parts/whole.onnx", 900), "whole.onnx does not match its checksum"),
+        (lambda b: link_outside(b / "parts"), "is a link that points outside"),
+        (
+            lambda b: rewrite(b, "parts/gate0_stage.cpu.onnx", EXTERNAL),
+            "points outside the folder, for its weights",
+        ),
+        (lambda b: edit_manifest(b, lambda m: m["classes"].pop()), "scores for each class"),
         (lambda b: rewrite(b, "parts/gate0_stage.cpu.onnx", b"junk"), "cannot load part gate0"),
         (lambda b: edit_manifest(b, lambda m: m["plan"]["stages"].reverse()), "nothing before part"),
         (lambda b: edit_manifest(b, lambda m: m["plan"]["stages"][1]["parts"].pop()), "tensors listed"),
@@ -111,6 +134,64 @@ def test_a_damaged_bundle_is_refused_by_name(bundle_copy, damage, cause):
     damage(bundle_copy)
     with pytest.raises(RacError, match=cause):
         Classifier(bundle_copy)
+
+
+def places(value):
+    """Each container and key in a JSON value."""
+    keys = value.keys() if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ()
+    for key in keys:
+        yield value, key
+        yield from places(value[key])
+
+
+ODD_VALUES = [
+    None,
+    -1,
+    0,
+    1,
+    7,
+    2**40,
+    0.5,
+    True,
+    "",
+    "images",
+    "logits",
+    "../x",
+    "uint8",
+    "int8",
+    [],
+    [1],
+    {},
+]
+
+
+@pytest.mark.parametrize("engine", installed_cpu_engines())
+@settings(max_examples=200)
+@given(random=st.randoms(use_true_random=True))
+def test_a_mutated_manifest_is_refused_or_gives_valid_answers(tmp_path_factory, engine, random):
+    folder = tmp_path_factory.getbasetemp() / "mutated"
+    shutil.copytree(STORED / "version4" / "bundle", folder, dirs_exist_ok=True)
+    images, _ = Bundle(folder).reference()
+
+    def mutate(manifest):
+        container, key = random.choice(
+            list(places({k: v for k, v in manifest.items() if k != "calibration"}))
+        )
+        container = manifest if "classes" in container and isinstance(container, dict) else container
+        if random.random() < 0.3:
+            del container[key]
+        else:
+            container[key] = random.choice(ODD_VALUES)
+
+    edit_manifest(folder, mutate)
+    try:
+        with Classifier(folder, engine=engine, point=random.choice([None, "fast"]), threads=1) as classifier:
+            result = classifier.classify(images)
+    except RacError as error:
+        assert "\n" not in str(error)
+    else:
+        assert np.isin(result.label, range(len(classifier.classes))).all()
+        assert ((result.confidence >= 0) & (result.confidence <= 1.001)).all()
 
 
 def test_a_run_is_not_taken_for_a_bundle(run_folder):

@@ -4,17 +4,17 @@ import numpy as np
 from PIL import Image
 
 from rac_runtime import Preprocessing
-from rac_runtime.folders import class_names, labelled_files
 from rac_training.copies import Likeness
-from rac_training.datasets import LabelledImages
+from rac_training.datasets import Labelled
 from rac_training.stored_images import StoredImages
+from tests.support import labelled_files
 
 PIXELS = Preprocessing(28, 28, (0.5,), (0.5,))
 
 
 def found(samples, originals, folder):
     new, old = (
-        Likeness.of(StoredImages.decode(LabelledImages(s, PIXELS, 10), folder / name, name))
+        Likeness.of(StoredImages.decode(Labelled(s, "0123456789"), PIXELS, folder / name))
         for name, s in (("new", samples), ("old", originals))
     )
     return [int(flags.sum()) for flags in new.copies_and_repeats(old)]
@@ -32,7 +32,7 @@ def resaved(path):
 
 
 def test_enlarged_and_recompressed_copies_are_found_and_other_images_are_not(data, tmp_path):
-    training, fresh = (labelled_files(data / split, class_names(data / split)) for split in ("train", "test"))
+    training, fresh = (labelled_files(data / split) for split in ("train", "test"))
     leaked = [(resaved(path), label) for path, label in training[::15]]
     copies, repeats = found(fresh + leaked, training, tmp_path)
     assert 90 <= copies <= 103

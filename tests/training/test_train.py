@@ -8,15 +8,13 @@ from hypothesis import strategies as st
 
 from rac_benchmarks.demo import write_images
 from rac_runtime import Preprocessing
-from rac_runtime.folders import labelled_files
-from rac_training import holdout, loop
+from rac_training import holdout, loop, trunk
 from rac_training.cli import main
-from rac_training.datasets import LabelledImages
 from rac_training.loop import Checkpoint
 from rac_training.trunk import augment
 from rac_training.weights import read_record
 from tests.models import random_images
-from tests.support import error_of, invoke, succeeds
+from tests.support import error_of, invoke, labelled_files, succeeds
 
 
 @pytest.fixture
@@ -33,19 +31,18 @@ def options(folder, model="vgg16"):
 def test_training_never_sees_the_recorded_slice_even_as_copies(folder, tmp_path, model, monkeypatch):
     for path in list(folder.rglob("*.png")):
         shutil.copy(path, path.with_name(f"copy of {path.name}"))
-    trained_on = set()
-    save = Checkpoint.save
-    load = LabelledImages.load
-    loaded = []
+    trained_on, train = [], trunk._train
     monkeypatch.setattr(
-        LabelledImages, "load", lambda s, i: loaded.extend(s._samples[n] for n in i) or load(s, i)
+        trunk,
+        "_train",
+        lambda *arguments: trained_on.extend(arguments[1].pixels().numpy()) or train(*arguments),
     )
-    monkeypatch.setattr(Checkpoint, "save", lambda *arguments: trained_on.update(loaded) or save(*arguments))
     succeeds(main, *options(folder, model), "-o", tmp_path / "w.safetensors")
     record = read_record(tmp_path / "w.safetensors")
     training, validation = holdout.split(labelled_files(folder, record.classes), record.held_out)
     assert (len(training), len(validation)) == (100, 20)
-    assert trained_on == set(training)
+    expected = [record.preprocessing.prepare(path) for path, _ in training]
+    assert sorted(image.tobytes() for image in trained_on) == sorted(image.tobytes() for image in expected)
 
 
 def test_an_interrupted_job_resumes_to_the_same_weights(folder, tmp_path, monkeypatch):

@@ -4,17 +4,22 @@ Images are known by their bytes, so a slice survives renaming and copies land on
 """
 
 import hashlib
+import os
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from rac_runtime.folders import Sample
+from rac_runtime.labelled.sets import Sample, Source
 
 WHY_HELD_OUT = "a model is too sure of the images it was trained on, so thresholds chosen on them are wrong"
 
 
-def fingerprint(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest()[:16]
+def fingerprint(image: Source) -> str:
+    try:
+        content = image.read_bytes() if isinstance(image, Path) else image.tobytes()
+    except OSError:  # decoding will say what is wrong
+        content = os.fsencode(str(image))
+    return hashlib.sha256(content).hexdigest()[:16]
 
 
 def choose_slice(samples: Sequence[Sample], fingerprints: Sequence[str], fraction: float) -> list[str]:

@@ -26,6 +26,8 @@ class Checkpoint:
 
     path: Path
     job: str
+    every: float = 0.0
+    """The least seconds between two saves, but for the last."""
 
     def save(self, model: nn.Module, optimiser: torch.optim.Optimizer, epochs_done: int) -> None:
         tensors = {f"model/{name}": tensor for name, tensor in model.state_dict().items()}
@@ -49,6 +51,9 @@ class Checkpoint:
             groups.setdefault(group, {})[name] = tensor
         model.load_state_dict(groups.pop("model"))
         optimiser.load_state_dict(optimiser.state_dict() | {"state": {int(i): s for i, s in groups.items()}})
+        for parameter, state in optimiser.state.items():  # a fused optimiser takes layouts to be the same
+            like = {name: tensor for name, tensor in state.items() if tensor.ndim == parameter.ndim}
+            state.update({name: torch.empty_like(parameter).copy_(tensor) for name, tensor in like.items()})
         return int(metadata["epochs_done"])
 
 
@@ -74,7 +79,8 @@ def fit(
     peaks = [group["lr"] for group in optimiser.param_groups]
     steps = epochs * steps_per_epoch
     model.train()
-    began, late = time.monotonic(), 0.0
+    began = saved = time.monotonic()
+    done_before, late = first_epoch / epochs, 0.0
     step = steps - 1
     with tqdm(
         desc=title, total=steps, initial=first_epoch * steps_per_epoch, disable=None, leave=False
@@ -93,7 +99,7 @@ def fit(
                 total = total + loss.detach()
                 bar.update()
                 # The clock counts only after the warm-up, whose first steps are slow on any machine.
-                used = (time.monotonic() - began) / max(seconds, 1e-9)
+                used = (time.monotonic() - began) / max(seconds, 1e-9) * (1 - done_before) + done_before
                 late = used if used > _WARM_UP_SHARE else 0.0
                 if late >= 1:
                     break
@@ -101,8 +107,10 @@ def fit(
             if not math.isfinite(mean_loss):
                 raise RacError(f"{title} diverged in epoch {epoch + 1}: the loss is not finite")
             bar.set_postfix(epoch=epoch + 1, loss=f"{mean_loss:.3f}")
-            if checkpoint:
-                checkpoint.save(model, optimiser, epoch + 1)
+            done = epochs if late >= 1 else epoch + 1
+            if checkpoint and (done == epochs or time.monotonic() - saved >= checkpoint.every):
+                checkpoint.save(model, optimiser, done)
+                saved = time.monotonic()
             if late >= 1:
                 break
     model.eval()

@@ -23,13 +23,14 @@ class OrthogonalMomentum(torch.optim.Adam):
         others = [parameter for parameter in trained if parameter.ndim != 4]
         groups: list[dict[str, Any]] = [{"params": kernels, "lr": convolution_rate}, {"params": others}]
         super().__init__(groups, other_rate, betas=(0.9, 0.99), fused=True)
-        self._momenta = [torch.zeros_like(kernel) for kernel in kernels]
+        for kernel in kernels:  # where a checkpoint finds them. Adam expects a step in every state.
+            self.state[kernel] = {"momentum": torch.zeros_like(kernel), "step": torch.zeros(())}
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         group = self.param_groups[0]
-        for kernel, momentum in zip(group["params"], self._momenta, strict=True):
-            momentum.lerp_(kernel.grad, 1 - _MOMENTUM)
+        for kernel in group["params"]:
+            momentum = self.state[kernel]["momentum"].lerp_(kernel.grad, 1 - _MOMENTUM)
             update = _orthogonalised(kernel.grad.lerp(momentum, _MOMENTUM).flatten(1))
             kernel.mul_(len(kernel) ** 0.5 / kernel.norm()).sub_(update.view(kernel.shape), alpha=group["lr"])
             kernel.grad = None  # so that Adam passes it over

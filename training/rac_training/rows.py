@@ -1,6 +1,7 @@
 """Arrays too large for memory, kept in a file."""
 
 import math
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -22,12 +23,18 @@ class RowFile:
             file.write(np.ascontiguousarray(rows, self._dtype).data)
         self.count += len(rows)
 
+    def flush(self) -> None:
+        """So that the rows outlast a power cut."""
+        with self._path.open("ab") as file:
+            os.fsync(file.fileno())
+
     def take(self, indices: Sequence[int]) -> NDArray[Any]:
         rows = np.empty((len(indices), *self.shape), self._dtype)
         with self._path.open("rb", buffering=0) as file:
             for row, index in zip(rows, indices, strict=True):
                 file.seek(index * self._row_bytes)
-                file.readinto(row.data)
+                if file.readinto(row.data) != self._row_bytes:
+                    raise OSError(f"{self._path} is shorter than it was written: delete its folder")
         return rows
 
     def ranges(self, size: int) -> Iterator[range]:

@@ -1,5 +1,6 @@
 """Labelled images, decoded once."""
 
+import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,8 +10,11 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from rac_runtime import Preprocessing
 from rac_runtime.classifier import batched
-from rac_training.datasets import LabelledImages, shuffled
+from rac_runtime.images import ImageSource
+from rac_runtime.labelled import readable
+from rac_training.datasets import Labelled, shuffled
 from rac_training.rows import RowFile
 
 _BATCH = 32
@@ -23,26 +27,32 @@ class StoredImages:
     file: RowFile
     rows: Tensor
     labels: Tensor
+    origins: Tensor
+    """Each image's position among the samples."""
     class_count: int
 
     @classmethod
-    def decode(cls, images: LabelledImages, path: Path, title: str) -> "StoredImages":
-        file = RowFile(path, images.preprocessing.shape, np.uint8)
-        labels: list[int] = []
-        with tqdm(desc=title, total=len(images), leave=False, disable=None) as bar:
-            for pixels, batch_labels in images.batches(_BATCH, shuffled(len(images), 0)):
-                file.append(pixels.numpy())
-                labels += batch_labels.tolist()
-                bar.update(len(pixels))
-        return cls(
-            file, torch.arange(len(labels)), torch.tensor(labels, dtype=torch.long), images.class_count
-        )
+    def decode(cls, samples: Labelled, preprocessing: Preprocessing, path: Path) -> "StoredImages":
+        """Unreadable images are reported and left out. The progress bar takes its title from the path."""
+
+        def tagged(index: int) -> tuple[ImageSource, tuple[int, int]]:
+            image, label = samples[index]
+            return image, (label, index)
+
+        file, tags = RowFile(path, preprocessing.shape, np.uint8), list[tuple[int, int]]()
+        decoded = readable(map(tagged, shuffled(len(samples), 0)), preprocessing)
+        bar = tqdm(decoded, f"reading {path.name} images", len(samples), leave=False, disable=None)
+        for batch in batched(bar, _BATCH):
+            file.append(np.stack([pixels for pixels, _ in batch]))
+            tags += [tag for _, tag in batch]
+        labels, origins = torch.tensor(tags, dtype=torch.long).view(-1, 2).T.contiguous()
+        return cls(file, torch.arange(len(tags)), labels, origins, len(samples.classes))
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __getitem__(self, chosen: Tensor | slice | list[int]) -> "StoredImages":
-        return replace(self, rows=self.rows[chosen], labels=self.labels[chosen])
+        return replace(self, rows=self.rows[chosen], labels=self.labels[chosen], origins=self.origins[chosen])
 
     def pixels(self, indices: Sequence[int] | None = None) -> Tensor:
         """NHWC uint8."""
@@ -51,3 +61,10 @@ class StoredImages:
 
     def batches(self, size: int) -> Iterator[Tensor]:
         return map(self.pixels, batched(range(len(self)), size))
+
+    def digest(self) -> bytes:
+        """Of the pixels and labels, in order."""
+        digest = hashlib.sha256(self.labels.numpy().tobytes())
+        for pixels in self.batches(_BATCH):
+            digest.update(pixels.numpy().data)
+        return digest.digest()

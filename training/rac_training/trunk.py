@@ -1,42 +1,75 @@
-"""Training a trunk on class folders."""
+"""Training or fine-tuning a trunk on labelled images."""
 
 import hashlib
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, NamedTuple
 
+import msgspec
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rac_runtime import Preprocessing, RacError
-from rac_runtime.errors import log, summary
-from rac_runtime.folders import Sample, class_names, labelled_files
+from rac_runtime.errors import log
+from rac_runtime.labelled import LabelledSet, Sample, read_labelled
+from rac_runtime.storage import scratch_beside
 from rac_training import holdout
-from rac_training.datasets import LabelledImages, shuffled
+from rac_training.datasets import Labelled, shuffled
 from rac_training.loop import Checkpoint, fit
-from rac_training.models import build_model
-from rac_training.normalise import Normalise
-from rac_training.weights import TrainingRecord, read_record, save_weights
+from rac_training.models import build_model, is_built_in, is_exported, is_from_a_zoo
+from rac_training.options import as_options, complete, known_pixels
+from rac_training.scores import Scores, as_logits
+from rac_training.stored_images import StoredImages
+from rac_training.weights import TrainingRecord, head_of, load_weights, read_record, save_weights
+from rac_training.zoos import carried_preprocessing
 
 _IMAGES_FOR_STATISTICS = 1000
+_SMALL_SIDE = 32
+_ENOUGH_HELD_OUT = 2500
+_HEAD_RATE = 20  # times the other layers', since it may start afresh
+_LANES = 8
 
 
 @dataclass(frozen=True)
 class Recipe:
+    """Whatever is None depends on whether the model is trained already."""
+
     model: str
-    size: tuple[int, int] = (32, 32)
+    pixels: Mapping[str, Any] = field(default_factory=dict)
+    """Fields of `Preprocessing`."""
+    weights: Path | None = None
+    weights_key: str | None = None
+    from_scratch: bool = False
     width: int = 64
-    epochs: int = 30
-    batch: int = 128
-    learning_rate: float = 0.1
-    val_fraction: float = 0.1
+    epochs: int | None = None
+    batch: int | None = None
+    learning_rate: float | None = None
+    val_fraction: float | None = None
     flip: bool = True
     seed: int = 0
-    mean: tuple[float, ...] | None = None
-    std: tuple[float, ...] | None = None
-    crop: float = 1.0
+
+    @property
+    def fetches(self) -> bool:
+        return is_from_a_zoo(self.model) and not self.from_scratch and not self.weights
+
+    @property
+    def fine_tunes(self) -> bool:
+        return self.fetches or bool(self.weights) or is_exported(self.model)
+
+    def schedule(self) -> "_Schedule":
+        usual = _Schedule(5, 32, 2e-4) if self.fine_tunes else _Schedule(30, 128, 0.1)
+        return _Schedule(
+            self.epochs or usual.epochs, self.batch or usual.batch, self.learning_rate or usual.rate
+        )
+
+
+class _Schedule(NamedTuple):
+    epochs: int
+    batch: int
+    rate: float
 
 
 def train_trunk(data: Path, output: Path, recipe: Recipe, device: str = "cpu") -> float:
@@ -47,104 +80,122 @@ def train_trunk(data: Path, output: Path, recipe: Recipe, device: str = "cpu") -
         raise RacError(f"the output must end in .safetensors, not {output.name}")
     if output.exists() and (output.is_dir() or read_record(output) is None):
         raise RacError(f"{output} exists and rac-train did not write it: choose another output, or remove it")
-    classes = class_names(data)
-    samples = labelled_files(data, classes)
-    if empty := set(range(len(classes))) - {label for _, label in samples}:
-        raise RacError(f"class folder {data / classes[min(empty)]} has no images")
-    fingerprints = [holdout.fingerprint(path) for path, _ in samples]
-    held_out = holdout.choose_slice(samples, fingerprints, recipe.val_fraction)
-    training, validation = holdout.split(samples, held_out, fingerprints)
-    if len(classes) < 2 or len(training) < 2 or not validation:
-        raise RacError(f"{data} needs at least two classes with at least two different images each")
-    preprocessing = _preprocessing(training, recipe, len(classes))
-
+    labelled = read_labelled(data, ["train"])
+    classes = labelled.classes
+    *samples, held_out = _split(labelled, recipe)
     torch.manual_seed(recipe.seed)
-    model = build_model(recipe.model, len(classes), recipe.width, len(preprocessing.mean))
-    network = nn.Sequential(Normalise(preprocessing), model)
-    check_logits(network, preprocessing, len(classes))
-    job = hashlib.sha256(repr((recipe, fingerprints, [label for _, label in samples])).encode()).hexdigest()
-    checkpoint = Checkpoint(output.with_name(f"{output.name}.resume"), job)
-    log.info("Training on %d images; %d are held out for calibration", len(training), len(validation))
-    _train(
-        network.to(device), LabelledImages(training, preprocessing, len(classes)), recipe, checkpoint, device
-    )
+    model, fields = _starting_point(recipe, len(classes))
+    measured = not fields.keys() & {"mean", "std"}
+    stand_in = {"mean": (0.0,) * 3, "std": (1.0,) * 3} if measured else {"mean": (), "std": ()}
+    preprocessing = complete({"height": _SMALL_SIDE, "width": _SMALL_SIDE, **stand_in, **fields})
+    Scores(model, preprocessing, len(classes)).checked_width()
 
-    record = TrainingRecord(recipe.model, recipe.width, tuple(classes), preprocessing, tuple(held_out))
-    save_weights(output, model, record)
-    checkpoint.path.unlink()
-    with torch.no_grad():
-        right = sum(
-            int((network(images.to(device)).argmax(1).cpu() == labels).sum())
-            for images, labels in LabelledImages(validation, preprocessing, len(classes)).batches(
-                recipe.batch
-            )
+    with scratch_beside(output.resolve()) as scratch:
+        training, validation = (
+            StoredImages.decode(Labelled(side, classes), preprocessing, scratch / name)
+            for side, name in zip(samples, ("training", "validation"), strict=True)
         )
-    return 100 * right / len(validation)
-
-
-def check_logits(network: nn.Module, preprocessing: Preprocessing, class_count: int) -> None:
-    """The network, from uint8 images, must give one score per class."""
-    try:
+        if len(training) < 2 or not len(validation):
+            raise RacError(f"too few of the images in {data} can be read")
+        if measured:
+            preprocessing = _with_statistics(preprocessing, training)
+        log.info("Preprocessing: %s", as_options(preprocessing))
+        log.info("Training on %d images; %d are held out for calibration", len(training), len(validation))
+        network = Scores(model, preprocessing, len(classes)).to(device)
+        job = repr(recipe).encode() + training.digest()
+        checkpoint = Checkpoint(output.with_name(f"{output.name}.resume"), hashlib.sha256(job).hexdigest())
+        _train(network, training, recipe, checkpoint, device)
         with torch.no_grad():
-            logits = network.eval()(torch.zeros(2, *preprocessing.shape, dtype=torch.uint8))
-    except Exception as error:  # the user's code may raise anything
-        size = f"{len(preprocessing.mean)}x{preprocessing.height}x{preprocessing.width}"
+            batches = validation.batches(recipe.schedule().batch)
+            guesses = torch.cat([as_logits(network(images.to(device))).argmax(1).cpu() for images in batches])
+    save_weights(
+        output, model, TrainingRecord(recipe.model, recipe.width, tuple(classes), preprocessing, held_out)
+    )
+    checkpoint.path.unlink()
+    return 100 * float((guesses == validation.labels).double().mean())
+
+
+def _split(labelled: LabelledSet, recipe: Recipe) -> tuple[list[Sample], list[Sample], tuple[str, ...]]:
+    """The images to train on, those held out, and their fingerprints."""
+    samples = labelled.samples()
+    if empty := set(range(len(labelled.classes))) - set(labelled.labels):
+        raise RacError(f"in {labelled.origin}, class {labelled.classes[min(empty)]} has no images")
+    # A fine-tuned model gains little from more images, and a guarantee much.
+    usual = min(0.3, max(0.1, _ENOUGH_HELD_OUT / len(samples))) if recipe.fine_tunes else 0.1
+    fingerprints = [holdout.fingerprint(image) for image, _ in samples]
+    held_out = holdout.choose_slice(samples, fingerprints, recipe.val_fraction or usual)
+    training, validation = holdout.split(samples, held_out, fingerprints)
+    if len(labelled.classes) < 2 or len(training) < 2 or not validation:
         raise RacError(
-            f"the model fails on {size} images (check size, mean and std): {summary(error)}"
-        ) from error
-    if not isinstance(logits, Tensor):
-        raise RacError(f"the model must return one tensor of class scores, not a {type(logits).__name__}")
-    if logits.shape != (2, class_count):
-        raise RacError(
-            f"the model gives {list(logits.shape)} scores for 2 images, but there are {class_count} classes"
+            f"{labelled.origin} needs at least two classes with at least two different images each"
         )
+    return training, validation, tuple(held_out)
 
 
-def _preprocessing(samples: Sequence[Sample], recipe: Recipe, class_count: int) -> Preprocessing:
-    """A pretrained model's own mean and std if they are given, or else those of the images."""
-    if recipe.mean or recipe.std:
-        return Preprocessing(*recipe.size, recipe.mean or (), recipe.std or (), recipe.crop)
-    images = LabelledImages(samples, Preprocessing(*recipe.size, (0.0,), (1.0,), recipe.crop), class_count)
-    chosen = shuffled(len(images), 0)[:_IMAGES_FOR_STATISTICS]
+def _starting_point(recipe: Recipe, class_count: int) -> tuple[nn.Module, dict[str, Any]]:
+    """The model, and what is known of its preprocessing."""
+    record = read_record(recipe.weights) if recipe.weights else None
+    recorded = record.preprocessing if record else None
+    channels = len(recipe.pixels.get("mean", recorded.mean if recorded else "rgb"))
+    model = build_model(recipe.model, class_count, recipe.width, channels, recipe.fetches)
+    if recipe.weights:
+        load_weights(model, recipe.weights, recipe.weights_key, new_head=True)
+    fields = known_pixels(recipe.pixels, recorded, carried_preprocessing(model))
+    if recipe.fine_tunes and not recipe.fetches:
+        complete(fields)  # measured statistics would not be those that it was trained with
+        log.warning("If these weights were trained on --data, give rac-calibrate other images with --val")
+    return model, fields
+
+
+def _with_statistics(preprocessing: Preprocessing, images: StoredImages) -> Preprocessing:
+    chosen = images[:_IMAGES_FOR_STATISTICS]
     moments = torch.zeros(2, 3, dtype=torch.float64)
-    for batch, _ in images.batches(32, chosen):
+    for batch in chosen.batches(32):
         pixels = batch.double() / 255
         moments += torch.stack([pixels, pixels.square()]).mean((2, 3)).sum(1) / len(chosen)
+    moments = moments.flip(1) if preprocessing.bgr else moments
     mean, std = moments[0], (moments[1] - moments[0].square()).clamp_min(1e-4).sqrt()
     means, stds = (tuple(values.round(decimals=4).tolist()) for values in (mean, std))
-    return Preprocessing(*recipe.size, means, stds, recipe.crop)
+    return msgspec.structs.replace(preprocessing, mean=means, std=stds)
+
+
+def suits_channels_last(weights: Iterable[Tensor]) -> bool:
+    """It is faster, but PyTorch's CPU backward can hang on it with 1x1 kernels and few maps."""
+    return all(min(w.shape[:2]) >= _LANES or w.shape[2] > 1 for w in weights if w.ndim == 4)
 
 
 def _train(
-    network: nn.Module, images: LabelledImages, recipe: Recipe, checkpoint: Checkpoint, device: str
+    network: Scores, images: StoredImages, recipe: Recipe, checkpoint: Checkpoint, device: str
 ) -> None:
-    # Faster, but a user's model may call view(), and PyTorch's CPU backward can hang on under 8 channels.
-    if ":" not in recipe.model and recipe.width >= 8:
-        network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    steps = min(math.ceil(len(images) / recipe.batch), len(images) // 2)  # BatchNorm needs two images
+    ours_or_a_zoo_s = is_built_in(recipe.model) or is_from_a_zoo(recipe.model)  # others may call view()
+    if ours_or_a_zoo_s and suits_channels_last(network.parameters()):
+        network.to(memory_format=torch.channels_last)
+    epochs, batch, rate = recipe.schedule()
+    steps = min(math.ceil(len(images) / batch), len(images) // 2)  # BatchNorm needs two images
 
     def batches(epoch: int) -> Iterator[tuple[Tensor, Tensor]]:
         order = shuffled(len(images), recipe.seed, epoch)
         torch.manual_seed(recipe.seed * 100_003 + epoch)
         for step in range(steps):
-            pixels, labels = images.load(order[step::steps])
-            yield augment(pixels.to(device), recipe.flip), labels.to(device)
+            chosen = images[order[step::steps]]
+            yield augment(chosen.pixels().to(device), recipe.flip), chosen.labels.to(device)
 
-    def loss_of(batch: tuple[Tensor, Tensor]) -> Tensor:
-        logits = network(batch[0])
-        if not isinstance(logits, Tensor):
-            raise RacError("in training the model must return one tensor: turn its auxiliary heads off")
-        return F.cross_entropy(logits, batch[1])
-
-    optimiser = torch.optim.SGD(
-        network.parameters(), recipe.learning_rate, momentum=0.9, weight_decay=5e-4, nesterov=True
-    )
+    optimiser: torch.optim.Optimizer
+    if recipe.fine_tunes:
+        head = set(head_of(network).values())
+        body, last = ([p for p in network.parameters() if (p in head) == side] for side in (False, True))
+        groups: list[dict[str, Any]] = [{"params": body}, {"params": last, "lr": _HEAD_RATE * rate}]
+        optimiser = torch.optim.AdamW(groups, rate)
+    else:
+        optimiser = torch.optim.SGD(
+            network.parameters(), rate, momentum=0.9, weight_decay=5e-4, nesterov=True
+        )
     fit(
         network,
         optimiser,
         batches,
-        loss_of,
-        epochs=recipe.epochs,
+        lambda batch: F.cross_entropy(as_logits(network(batch[0])), batch[1]),
+        epochs=epochs,
         steps_per_epoch=steps,
         title="training",
         checkpoint=checkpoint,

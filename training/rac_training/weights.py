@@ -1,8 +1,7 @@
-"""Reading checkpoints without running code from them, and writing ours."""
+"""Putting a checkpoint's weights into a model, and writing ours."""
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import safetensors.torch
@@ -11,11 +10,19 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from rac_runtime import Preprocessing, RacError
-from rac_runtime.errors import summary
+from rac_runtime.errors import log
 from rac_runtime.storage import write_file
+from rac_training.checkpoints import read_state, unwrapped
 
 _RECORD_KEY = "rac-edge"
-_WRAPPERS = ("module", "_orig_mod")
+
+
+class OtherHead(RacError):
+    """The weights fit, but for the number of outputs."""
+
+    def __init__(self, origin: str, outputs: int, wanted: int) -> None:
+        super().__init__(f"the weights in {origin} are for {outputs} classes, and the model has {wanted}")
+        self.outputs = outputs
 
 
 class TrainingRecord(msgspec.Struct, frozen=True):
@@ -57,46 +64,42 @@ def read_record(path: Path) -> TrainingRecord | None:
         raise RacError(f"the training record in {path} is damaged: {error}") from error
 
 
-def load_weights(model: nn.Module, path: Path) -> None:
-    """Every weight must match by name and shape."""
-    given = {_unwrapped(name): tensor for name, tensor in _read_state(path).items()}
-    wanted = {_unwrapped(name): tensor for name, tensor in model.state_dict().items()}
-    missing = [name for name in wanted if name not in given and not name.endswith("num_batches_tracked")]
+def load_weights(model: nn.Module, path: Path, key: str | None = None, new_head: bool = False) -> None:
+    wanted = {unwrapped(name) for name in model.state_dict() if not _is_a_count(name)}
+    load_state(model, read_state(path, wanted, key), str(path), new_head)
+
+
+def load_state(model: nn.Module, given: Mapping[str, Tensor], origin: str, new_head: bool) -> None:
+    """Every weight must match by name and shape. With `new_head`, the outputs may be of another number."""
+    wanted = {unwrapped(name): tensor for name, tensor in model.state_dict().items()}
+    unlike = [name for name in wanted if name in given and given[name].shape != wanted[name].shape]
+    last_layer = head_of(model)
+    head = [n for n in unlike if n in last_layer and given[n].shape[1:] == wanted[n].shape[1:]]
     problems = {
-        "missing": missing,
+        "missing": [name for name in wanted if name not in given and not _is_a_count(name)],
         "not in the model": [name for name in given if name not in wanted],
         "of another shape": [
-            f"{name}: {list(given[name].shape)} for {list(tensor.shape)}"
-            for name, tensor in wanted.items()
-            if name in given and given[name].shape != tensor.shape
+            f"{name}: {list(given[name].shape)} for {list(wanted[name].shape)}"
+            for name in unlike
+            if name not in head
         ],
     }
     if found := [f"{len(names)} {kind} (such as {names[0]})" for kind, names in problems.items() if names]:
-        raise RacError(f"the weights in {path} do not fit the model: {'; '.join(found)}")
-    model.load_state_dict({n: given.get(_unwrapped(n), t) for n, t in model.state_dict().items()})
+        raise RacError(f"the weights in {origin} do not fit the model: {'; '.join(found)}")
+    if head and not new_head:
+        raise OtherHead(origin, len(given[head[0]]), len(wanted[head[0]]))
+    if head:
+        log.info("%s starts afresh, for %d classes", head[0].rpartition(".")[0], len(wanted[head[0]]))
+    kept = wanted | {name: tensor for name, tensor in given.items() if name not in head}
+    model.load_state_dict({name: kept[unwrapped(name)] for name in model.state_dict()})
 
 
-def _read_state(path: Path) -> Mapping[str, Tensor]:
-    state: Any
-    try:
-        if path.suffix.lower() == ".safetensors":
-            state = safetensors.torch.load_file(path)
-        else:
-            state = torch.load(path, map_location="cpu", weights_only=True)
-    except (FileNotFoundError, PermissionError):
-        raise
-    except Exception as error:  # the unpickler raises whatever a damaged file leads it to
-        cause = (
-            summary(error) if isinstance(error, SafetensorError) else "it is damaged or holds pickled code"
-        )
-        raise RacError(f"{path} is not a safetensors file or a saved state_dict: {cause}") from error
-    for key in ("state_dict", "model_state_dict", "model", "net"):
-        if isinstance(state, Mapping) and isinstance(state.get(key), Mapping):
-            state = state[key]
-    if not isinstance(state, Mapping) or not all(isinstance(value, Tensor) for value in state.values()):
-        raise RacError(f"{path} holds no state_dict")
-    return state
+def head_of(model: nn.Module) -> dict[str, nn.Parameter]:
+    """The parameters of the last layer that has a matrix or kernel."""
+    named = {unwrapped(name): parameter for name, parameter in model.named_parameters()}
+    layers = [name.rpartition(".")[0] for name, parameter in named.items() if parameter.ndim > 1]
+    return {name: parameter for name, parameter in named.items() if [name.rpartition(".")[0]] == layers[-1:]}
 
 
-def _unwrapped(name: str) -> str:
-    return ".".join(word for word in str(name).split(".") if word not in _WRAPPERS)
+def _is_a_count(name: str) -> bool:
+    return name.endswith("num_batches_tracked")

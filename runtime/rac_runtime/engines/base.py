@@ -2,7 +2,7 @@
 
 import ctypes
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -49,6 +49,15 @@ EngineFactory = Callable[[Bundle, Part, Placement], Engine]
 
 def buffers_of(plan: Plan, part: Part, addresses: Mapping[str, int], batch: int) -> dict[str, Buffer]:
     return {name: Buffer(addresses[name], *plan.layout(name, batch)) for name in part.inputs + part.outputs}
+
+
+def check_ends(bundle: Bundle, part: Part, ends: Mapping[str, tuple[Sequence[object], int]]) -> None:
+    """`ends` has the shape and item size of a model's inputs and outputs. A wrong buffer could be overrun."""
+    plan = next(plan for plan in bundle.manifest.plans if {*part.outputs} <= plan.tensors.keys())
+    layouts = {name: plan.layout(name, 1) for name in part.inputs + part.outputs}
+    planned = {name: (list(shape[1:]), dtype.itemsize) for name, (shape, dtype) in layouts.items()}
+    if planned != {name: (list(shape[1:]), size) for name, (shape, size) in ends.items()}:
+        raise bundle.damaged(f"part {part.name} does not have the inputs and outputs that the manifest lists")
 
 
 def array_at(address: int, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:

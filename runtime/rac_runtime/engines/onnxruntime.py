@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from rac_runtime.bundle import Bundle, part_file
-from rac_runtime.engines.base import Buffer, Launch, Placement
+from rac_runtime.engines.base import Buffer, Launch, Placement, check_ends
 from rac_runtime.errors import RacError, require, summary
 from rac_runtime.plan import Part
 
@@ -19,6 +19,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 _CUDA = "CUDAExecutionProvider"
 _ERRORS_ONLY = 3
+_BYTES = {"tensor(float)": 4, "tensor(float16)": 2}
 
 
 class OnnxRuntimeEngine:
@@ -53,6 +54,8 @@ class OnnxRuntimeEngine:
             self._session = ort.InferenceSession(model, options, providers=[provider], enable_fallback=0)
         except Exception as error:  # its error types share no base of their own
             raise RacError(f"ONNX Runtime cannot load part {part.name}: {summary(error)}") from error
+        ends = self._session.get_inputs() + self._session.get_outputs()
+        check_ends(bundle, part, {end.name: (end.shape, _BYTES.get(end.type, 1)) for end in ends})
         self._session._model_bytes = None  # a second copy of the weights, kept only to change providers
         # It falls back to the CPU without a word when CUDA does not start.
         if placement.stream is not None and _CUDA not in self._session.get_providers():

@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from rac_runtime.bundle import Bundle
-from rac_runtime.engines.base import Buffer, Launch, Placement, array_at
+from rac_runtime.engines.base import Buffer, Launch, Placement, array_at, check_ends
 from rac_runtime.errors import RacError, require, summary
 from rac_runtime.plan import Part
 
@@ -51,6 +51,13 @@ class OpenVinoEngine:
             self._model = _core().read_model(bundle.read_for_cpu(part), b"")
         except RuntimeError as error:
             raise self._refusal(error) from error
+        ends = [
+            (min(port.names.intersection(part.inputs + part.outputs), default=""), port)
+            for port in self._model.inputs + self._model.outputs
+        ]
+        check_ends(
+            bundle, part, {n: ([d.min_length for d in p.partial_shape], p.element_type.size) for n, p in ends}
+        )
         self._settings = {
             "INFERENCE_PRECISION_HINT": "f32",  # it would otherwise drop to 16 bits where the CPU has them
             "INFERENCE_NUM_THREADS": placement.threads,

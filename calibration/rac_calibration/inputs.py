@@ -1,0 +1,118 @@
+"""From the files and names given to rac-calibrate to a saved run."""
+
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from rac_calibration.calibrate import calibrate
+from rac_calibration.policy import Policy
+from rac_calibration.progress import resumable
+from rac_calibration.run import Run
+from rac_runtime import RacError
+from rac_runtime.errors import log
+from rac_runtime.folders import image_files
+from rac_runtime.labelled import LabelledSet, Sample, read_labelled, splits_of
+from rac_runtime.labelled.table import text_in
+from rac_training import holdout
+from rac_training.models import build_model, is_built_in, is_from_a_zoo, names_no_file
+from rac_training.options import MODELS, as_options, complete, given_pixels, known_pixels
+from rac_training.weights import OtherHead, TrainingRecord, load_weights, read_record
+from rac_training.zoos import carried_preprocessing
+
+
+def calibrate_files(
+    output: Path,
+    policy: Policy,
+    *,
+    model: str | None,
+    weights: Path | None,
+    weights_key: str | None,
+    data: Path | None,
+    val: Path | None,
+    classes: str | None,
+    unlabelled: Path | None,
+    expect_accuracy: float | None,
+    **pixels: Any,
+) -> Run:
+    if data is None:
+        raise RacError("--data is required")
+    record = read_record(weights) if weights else None
+    model = model or (record.model if record and names_no_file(record.model) else None)
+    if model is None:
+        raise RacError(f"--model is required: {MODELS.removesuffix('.')}")
+    labelled = read_labelled(data, ["train"])
+    names = _names_in(classes) if classes else list(record.classes if record else labelled.classes)
+    training, validation = _split(labelled, data, val, names, record)
+    frames = list(image_files(unlabelled)) if unlabelled else []
+    if unlabelled and not frames:
+        raise RacError(f"there are no images in {unlabelled}")
+
+    given, recorded = given_pixels(pixels), record.preprocessing if record else None
+    channels = len(given.get("mean", recorded.mean if recorded else "rgb"))
+    network = _trained_model(
+        model, weights, weights_key, len(names), record.width if record else 64, channels
+    )
+    preprocessing = complete(known_pixels(given, recorded, carried_preprocessing(network)))
+    log.info("Preprocessing: %s", as_options(preprocessing))
+    target = output.resolve()
+    with resumable(target.with_name(f"{target.name}.resume")) as workspace:
+        run = calibrate(
+            network,
+            training,
+            validation,
+            classes=names,
+            preprocessing=preprocessing,
+            policy=policy,
+            unlabelled=frames,
+            expected_accuracy=expect_accuracy,
+            resume=workspace,
+        )
+        run.save(output)
+    return run
+
+
+def _names_in(classes: str) -> list[str]:
+    """One name alone is no list of classes, so it is a file's."""
+    if "," in classes:
+        return [name.strip() for name in classes.split(",")]
+    if not Path(classes).is_file():
+        raise RacError(f"--classes takes names with commas, or a file with one on each line: not {classes}")
+    return [name for line in text_in(Path(classes)).splitlines() if (name := line.strip())]
+
+
+def _trained_model(
+    name: str, weights: Path | None, key: str | None, classes: int, width: int, channels: int
+) -> nn.Module:
+    if weights is None:
+        if is_built_in(name):
+            raise RacError(f"--weights is required for {name}")
+        return build_model(name, None, width, channels, pretrained=True)
+    model = build_model(name, classes, width, channels)
+    try:
+        load_weights(model, weights, key)
+    except OtherHead as head:
+        if not (is_from_a_zoo(name) and (head.outputs, classes) == (1, 2)):
+            raise
+        model = build_model(name, 1, width, channels)  # one logit for two classes
+        load_weights(model, weights, key)
+    return model
+
+
+def _split(
+    labelled: LabelledSet, data: Path, val: Path | None, classes: list[str], record: TrainingRecord | None
+) -> tuple[list[Sample], list[Sample]]:
+    """A test split is never taken unasked, since it should stay fit to report on."""
+    samples = labelled.samples(classes)
+    training, reserved = holdout.split(samples, record.held_out) if record else (samples, [])
+    if val is not None:
+        return training, read_labelled(val, ["val", "test"]).samples(classes)
+    if own := splits_of(data).get("val"):
+        return training, reserved + own().samples(classes)
+    if record is None:
+        raise RacError(
+            f"--val is required, with images that the model never trained on: {holdout.WHY_HELD_OUT}"
+        )
+    if not reserved:
+        raise RacError(f"{data} has none of the images that rac-train held out: give its folder, or --val")
+    return training, reserved

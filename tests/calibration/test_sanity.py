@@ -1,0 +1,114 @@
+"""Mistakes that would give a bundle as wrong as its inputs are found, and named."""
+
+import shlex
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from msgspec.structs import replace
+from torch import nn
+
+from rac_calibration.calibrate import calibrate
+from rac_calibration.sanity import misordered
+from rac_runtime import Preprocessing, RacError
+from rac_training.weights import load_weights, read_record
+from tests.models import SmallNet
+from tests.support import labelled_files
+
+
+class Passed(Exception):
+    pass
+
+
+class Stop:
+    def design(self, job):
+        raise Passed
+
+
+def complaint(model, training, validation, **options):
+    with pytest.raises((Passed, RacError)) as raised:
+        calibrate(model, training, validation, policy=Stop(), **options)
+    return str(raised.value)
+
+
+@pytest.fixture(scope="module")
+def check(weights, data):
+    record, model = read_record(weights), SmallNet()
+    load_weights(model, weights)
+
+    def check(classes=record.classes, expected_accuracy=None, **changes):
+        sets = (labelled_files(data / split, classes)[::2] for split in ("train", "test"))
+        pixels = replace(record.preprocessing, **changes)
+        return complaint(
+            model, *sets, classes=classes, preprocessing=pixels, expected_accuracy=expected_accuracy
+        )
+
+    check.classes = list(record.classes)
+    return check
+
+
+def test_the_right_settings_pass(check):
+    assert check() == ""
+
+
+def test_two_classes_in_each_other_s_place_give_the_right_order(check):
+    swapped = [*check.classes[:-2], check.classes[-1], check.classes[-2]]
+    message = check(swapped)
+    assert "class order is probably wrong" in message
+    assert f"--classes {shlex.quote(','.join(check.classes))}" in message
+
+
+def test_a_wrong_normalisation_is_named_with_one_that_works(check):
+    message = check(mean=(0.0,) * 3, std=(1.0,) * 3)
+    assert "with --mean 0.2" in message
+    assert "normalisation is probably wrong" in message
+
+
+def test_a_wrong_size_is_named_and_may_be_insisted_on(check):
+    message = check(height=64, width=64)
+    assert "with --size 28: its size is probably wrong" in message
+    stated = float(message.rpartition("--expect-accuracy ")[2].rstrip(")"))
+    assert check(height=64, width=64, expected_accuracy=stated) == ""
+
+
+def test_a_model_under_its_stated_accuracy_is_stopped(check):
+    assert "and you expect 95%" in check(expected_accuracy=95)
+
+
+class BlueOrRed(nn.Module):
+    """Trained on OpenCV's order: class 0 is blue, class 1 is red and class 2 is green."""
+
+    def forward(self, x):
+        return x.mean((2, 3))[:, [0, 2, 1]]
+
+
+def test_a_model_that_takes_bgr_is_found_out_and_then_works():
+    random, colours = np.random.default_rng(0), np.array([[0, 0, 99], [99, 60, 0], [30, 99, 0]])
+    samples = [
+        ((colours[n % 3] + random.integers(0, 99, (8, 8, 3))).astype(np.uint8), n % 3) for n in range(120)
+    ]
+    samples = [sample for sample in samples if sample[1]] + samples[:1]
+    pixels = Preprocessing(8, 8, (0.5,) * 3, (0.5,) * 3)
+    message = complaint(BlueOrRed(), samples[40:], samples[:40], preprocessing=pixels)
+    assert "100% with --bgr: its channel order" in message
+    assert complaint(BlueOrRed(), samples[40:], samples[:40], preprocessing=replace(pixels, bgr=True)) == ""
+
+
+def test_a_model_with_a_built_in_size_says_which():
+    model = nn.Sequential(nn.Conv2d(1, 2, 3), nn.Flatten(), nn.Linear(2 * 26 * 26, 2))
+    samples = [(np.zeros((8, 8, 3), np.uint8), 0)] * 20
+    message = complaint(model, samples, samples, preprocessing=Preprocessing(32, 32, (0.5,) * 3, (0.5,) * 3))
+    assert "It runs at size 28, with one value in mean and std" in message
+
+
+@given(st.sampled_from([2, 10, 100, 1000]), st.floats(0.1, 0.95), st.integers(0, 999))
+def test_a_weak_or_biased_model_is_not_taken_for_a_misordered_one(classes, accuracy, seed):
+    torch.manual_seed(seed)
+    labels = torch.multinomial(torch.rand(classes) ** 3, 1000, replacement=True)
+    guesses = torch.multinomial(torch.rand(classes) ** 8, 1000, replacement=True)
+    guesses = torch.where(torch.rand(1000) < accuracy, labels, guesses)
+    confusion = F.one_hot(labels, classes).float().T @ F.one_hot(guesses, classes).float()
+    assert misordered(confusion, list(map(str, range(classes)))) is None

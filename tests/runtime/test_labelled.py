@@ -1,0 +1,274 @@
+"""Each way of keeping labelled images gives the same images and labels."""
+
+import csv
+import gzip
+import io
+import os
+import pickle
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rac_runtime import RacError
+from rac_runtime.labelled import read_labelled, splits_of
+from tests.support import labelled_files
+
+PIXELS = np.random.default_rng(0).integers(0, 256, (5, 32, 32, 3), np.uint8)
+LABELS = np.array([2, 0, 1, 1, 0])
+NAMES = ["zebra", "ant", "moth"]
+
+
+def touch(root, *names):
+    for name in names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).touch()
+
+
+def named(labelled):
+    return [(path.name, labelled.classes[label]) for path, label in labelled.samples()]
+
+
+def test_folders_as_people_keep_them(tmp_path):
+    strays = ["Cat/._a.jpg", "Cat/Thumbs.db", ".ipynb_checkpoints/x.png", "__MACOSX/x.png", "notes.txt"]
+    strays += [
+        ".DS_Store",
+        "Cat/.ipynb_checkpoints/a-checkpoint.jpg",
+        "Cat/@eaDir/t.jpg",
+        "__pycache__/m.pyc",
+    ]
+    touch(tmp_path, "Cat/a.JPG", "cafe\u0301/2024/b.png", *strays)
+    (tmp_path / "Cat" / "loop").symlink_to(tmp_path / "Cat")
+    found = labelled_files(tmp_path, ["dog", "caf\u00e9", "cat"])
+    assert [(path.name, label) for path, label in found] == [("a.JPG", 2), ("b.png", 1)]
+    assert len(read_labelled(tmp_path, []).classes) == 2
+
+
+@pytest.mark.parametrize(
+    ("names", "cause"),
+    [
+        (["a.png"], "no class folders"),
+        (["cat/a.txt"], "no images"),
+        (["bird/a.png"], "bird names none of the model's classes"),
+        (["val/cat/a.png", "Test/cat/a.png"], "no train split, only test, val"),
+        (["train/cat/a.png", "val/cat/a.png", "valid/cat/a.png"], "both val and valid"),
+    ],
+)
+def test_folders_that_cannot_be_labelled_are_refused(tmp_path, names, cause):
+    touch(tmp_path, *names)
+    with pytest.raises(RacError, match=cause):
+        labelled_files(tmp_path, ["cat", "dog"])
+
+
+def test_classes_sort_as_in_torchvision_and_a_train_may_be_one(tmp_path):
+    touch(tmp_path, "b/x.png", "10/x.png", "9/x.png", "C/x.png", "train/steam/x.png")
+    assert read_labelled(tmp_path, []).classes == ["10", "9", "C", "b", "train"]
+
+
+def test_splits_above_class_folders(tmp_path):
+    touch(tmp_path, "Training/a/1.png", "Training/b/2.png", "valid/b/3.png", "test/4.png", "docs/5.png")
+    assert named(read_labelled(tmp_path, ["train"])) == [("1.png", "a"), ("2.png", "b")]
+    assert [label for _, label in read_labelled(tmp_path, ["test", "val"]).samples(["a", "b"])] == [1]
+
+
+def test_tiny_imagenet(tmp_path):
+    touch(tmp_path, "train/n2/images/n2_0.JPEG", "train/n2/n2_boxes.txt", "train/n1/images/n1_0.JPEG")
+    touch(tmp_path, "val/images/val_0.JPEG", "val/images/val_1.JPEG", "test/images/test_0.JPEG", "wnids.txt")
+    (tmp_path / "val/val_annotations.txt").write_text(
+        "val_0.JPEG\tn2\t0\t32\t44\t62\nval_1.JPEG\tn1\t5\t5\t9\t9\n"
+    )
+    assert list(splits_of(tmp_path)) == ["train", "val"]
+    assert named(read_labelled(tmp_path, ["train"])) == [("n1_0.JPEG", "n1"), ("n2_0.JPEG", "n2")]
+    for folder in (tmp_path, tmp_path / "val"):
+        assert named(read_labelled(folder, ["val"])) == [("val_0.JPEG", "n2"), ("val_1.JPEG", "n1")]
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("path,label\nimages/a.jpg,café\nimages/b.JPG,tea\n", "utf-8"),
+        ("images/a.jpg,café\nimages/b.JPG,tea", "utf-8-sig"),
+        ("sep=;\r\nFile;Class\r\nimages\\a.jpg;café\r\nimages\\b.JPG;tea\r\n;\r\n", "cp1252"),
+        ("Drinks, 2026\t\n\nLabel\tImage Path\n café \ta.jpg\n\t\ntea\tb.JPG\n", "utf-16"),
+        (',file,Class Name,width\r0,"a.jpg","café",640\r1,"b.JPG","tea",480\r', "utf-8"),
+        ("name, label\na.jpg, café\nname, label\nb.JPG, tea\n", "utf-8"),
+    ],
+)
+def test_tables_as_spreadsheets_save_them(tmp_path, text, encoding):
+    touch(tmp_path, "images/a.jpg", "images/b.JPG")
+    (tmp_path / "Labels.CSV").write_bytes(text.encode(encoding))
+    expected = [(tmp_path / "images/a.jpg", 0), (tmp_path / "images/b.JPG", 1)]
+    labelled = read_labelled(tmp_path / "Labels.CSV", [])
+    assert (labelled.samples(), labelled.classes) == (expected, ["café", "tea"])
+
+
+@given(
+    st.lists(st.text("abé漢я ,;\"'=", min_size=1).map(lambda text: f"x{text}x"), min_size=1, max_size=6),
+    st.sampled_from(",;\t"),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+    st.booleans(),
+)
+def test_any_labels_come_back_from_a_table(tmp_path_factory, labels, separator, encoding, header):
+    folder, text = tmp_path_factory.getbasetemp() / "tables", io.StringIO()
+    rows = [(f"{number}.png", label) for number, label in enumerate(labels)]
+    touch(folder, *dict(rows))
+    csv.writer(text, delimiter=separator).writerows([("path", "label")] * header + rows)
+    (folder / "t.csv").write_bytes(text.getvalue().encode(encoding))
+    assert named(read_labelled(folder / "t.csv", [])) == rows
+
+
+def table(folder, *lines):
+    touch(folder, "a.png", "b.png", "c.png")
+    (folder / "t.csv").write_text("\n".join(lines))
+    return folder / "t.csv"
+
+
+def test_numbers_in_a_table_sort_by_value_and_may_be_a_model_s_outputs(tmp_path):
+    labelled = read_labelled(table(tmp_path, "a.png;10", "b.png;2,0", "c.png;02"), [])
+    assert labelled.classes == ["2", "10"]
+    assert [label for _, label in labelled.samples(list("abcdefghijk"))] == [10, 2, 2]
+    assert [label for _, label in labelled.samples(["1", "10", "2"])] == [1, 2, 2]
+
+
+def test_a_table_with_splits_and_both_numbers_and_names(tmp_path):
+    path = table(
+        tmp_path,
+        "file,label,class_name,set",
+        "a.png,1,ant,train",
+        "b.png,0,Zebra,Valid",
+        "c.png,0,zebra,train",
+    )
+    labelled = read_labelled(path, ["train"])
+    assert (labelled.classes, named(labelled)) == (["Zebra", "ant"], [("a.png", "ant"), ("c.png", "Zebra")])
+    assert named(read_labelled(path, ["val"])) == [("b.png", "Zebra")]
+
+
+@pytest.mark.parametrize(
+    ("lines", "cause"),
+    [
+        (["file,breed,colour", "a.png,pug,tan"], 'head just one column .* "label": .* breed, colour'),
+        (["a.png,cat", "b.png,"], "line 2 .* no label"),
+        (["a.png,cat", "total,1"], "line 2 .* 'total'"),
+        (["a.png,cat", "a.png,dog"], "line 2 .* a second label"),
+        (["id,label", "a,cat"], "suffix included"),
+        (["x.png,cat"], "x.png is looked for from"),
+        ([], "no row with an image"),
+    ],
+)
+def test_ambiguous_tables_name_their_cause(tmp_path, lines, cause):
+    with pytest.raises(RacError, match=cause):
+        read_labelled(table(tmp_path, *lines), [])
+
+
+def assert_holds(labelled, pixels, classes):
+    np.testing.assert_array_equal(np.stack(labelled.images), pixels)
+    assert [labelled.classes[label] for label in labelled.labels] == [classes[label] for label in LABELS]
+
+
+@pytest.mark.parametrize(
+    ("arrays", "classes"),
+    [
+        ({"images": PIXELS, "labels": LABELS, "classes": NAMES}, NAMES),
+        ({"arr_0": PIXELS, "arr_1": LABELS.astype(float)}, "012"),
+        ({"X": PIXELS, "Y": np.eye(3)[LABELS], "class_names": np.array(NAMES, "S")}, NAMES),
+        ({"x_train": PIXELS, "y_train": LABELS[:, None], "x_test": PIXELS[:1], "y_test": LABELS[:1]}, "012"),
+        ({"train_images": PIXELS, "train_labels": np.array(NAMES)[LABELS]}, NAMES),
+    ],
+)
+def test_npz_files(tmp_path, arrays, classes):
+    np.savez_compressed(tmp_path / "a.npz", **arrays)
+    assert_holds(read_labelled(tmp_path / "a.npz", ["train"]), PIXELS, classes)
+
+
+@pytest.mark.parametrize(
+    ("arrays", "cause"),
+    [
+        ({"x": PIXELS / 255, "y": LABELS}, "must be uint8"),
+        ({"x": PIXELS.transpose(0, 3, 1, 2), "y": LABELS}, "height, width, 3"),
+        ({"x": PIXELS, "y": LABELS[1:]}, "one label for each"),
+        ({"x": PIXELS, "y": LABELS - 1}, "positions from 0"),
+        ({"x": PIXELS, "y": LABELS.astype(object)}, "Python objects"),
+        ({"photos": PIXELS}, "and has photos"),
+    ],
+)
+def test_npz_files_that_could_be_misread_are_refused(tmp_path, arrays, cause):
+    np.savez(tmp_path / "a.npz", **arrays)
+    with pytest.raises(RacError, match=cause):
+        read_labelled(tmp_path / "a.npz", [])
+
+
+PLANES = PIXELS.transpose(0, 3, 1, 2).reshape(5, -1)
+GREY = PIXELS[..., 0]
+
+
+def pickled(**fields):
+    return pickle.dumps(fields, protocol=2)
+
+
+def binary(*columns):
+    return np.column_stack(columns).astype(np.uint8).tobytes()
+
+
+def idx(array):
+    return np.array([0x800 + array.ndim, *array.shape], ">u4").tobytes() + array.astype(np.uint8).tobytes()
+
+
+def mnist(folder, ending, pack):
+    return {
+        f"{folder}/{split}-{kind}{ending.format(array.ndim)}": pack(idx(array))
+        for split in ("train", "t10k")
+        for kind, array in (("images", GREY), ("labels", LABELS))
+    }
+
+
+CIFAR10_ROWS = {"test_batch": slice(5)} | {f"data_batch_{n + 1}": slice(n, n + 1) for n in range(5)}
+LAYOUTS = [
+    {
+        f"cifar-10-batches-py/{n}": pickled(data=PLANES[r], labels=LABELS[r].tolist())
+        for n, r in CIFAR10_ROWS.items()
+    }
+    | {"cifar-10-batches-py/batches.meta": pickled(label_names=NAMES), "cifar-10-python.tar.gz": b""},
+    {name: pickled(data=PLANES, fine_labels=LABELS.tolist()) for name in ("train", "test")}
+    | {"meta": pickled(fine_label_names=NAMES)},
+    {f"{name}.bin": binary(LABELS[rows], PLANES[rows]) for name, rows in CIFAR10_ROWS.items()}
+    | {"batches.meta.txt": b"zebra\nant\nmoth\n\n"},
+    {f"cifar-100-binary/{name}.bin": binary(0 * LABELS, LABELS, PLANES) for name in ("train", "test")}
+    | {"cifar-100-binary/fine_label_names.txt": b"zebra\nant\nmoth\n"},
+    mnist(".", "-idx{}-ubyte.gz", gzip.compress),
+    mnist(".", ".idx{}-ubyte", bytes),
+    mnist("FashionMNIST/raw", "-idx{}-ubyte", bytes)
+    | mnist("FashionMNIST/raw", "-idx{}-ubyte.gz", gzip.compress),
+]
+
+
+def write(root, files):
+    touch(root, *files)
+    for name, content in files.items():
+        (root / name).write_bytes(content)
+
+
+@pytest.mark.parametrize("split", ["train", "test"])
+@pytest.mark.parametrize("layout", range(len(LAYOUTS)))
+def test_the_standard_layouts_of_cifar_and_mnist(tmp_path, layout, split):
+    write(tmp_path, LAYOUTS[layout])
+    pixels, classes = (PIXELS, NAMES) if layout < 4 else (GREY[..., None].repeat(3, 3), "012")
+    assert_holds(read_labelled(tmp_path, [split]), pixels, classes)
+
+
+@pytest.mark.parametrize("layout", range(len(LAYOUTS)))
+def test_truncated_standard_files_are_refused(tmp_path, layout):
+    write(tmp_path, {name: content[:2000] for name, content in LAYOUTS[layout].items()})
+    with pytest.raises(RacError, match=r"the train files .* are damaged"):
+        read_labelled(tmp_path, ["train"])
+
+
+def test_a_cifar_file_never_runs_code(tmp_path):
+    class Calls:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    write(tmp_path, LAYOUTS[1] | {"train": pickled(data=Calls())})
+    with pytest.raises(RacError, match="pickled code"):
+        read_labelled(tmp_path, ["train"])
+    assert not (tmp_path / "ran").exists()

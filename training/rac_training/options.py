@@ -1,0 +1,73 @@
+"""What rac-train and rac-calibrate both ask about a model. Needs no torch."""
+
+from collections.abc import Mapping
+from typing import Any, get_args
+
+import click
+import msgspec
+
+from rac_runtime import Preprocessing, RacError
+from rac_runtime.commands import Callback, choice, image_size, numbers
+from rac_runtime.images import Interpolation
+
+MODELS = (
+    "timm:NAME, torchvision:NAME, file.py:builder, module:builder, a .pt2 file, vgg16, resnet18, resnet34."
+)
+PIXEL_OPTIONS = ("size", "mean", "std", "crop", "interpolation", "squash", "bgr")
+_NEEDED = {"height": "--size", "mean": "--mean", "std": "--std"}
+
+
+def model_options(callback: Callback) -> Callback:
+    options = [
+        click.option("--weights-key", help="Which weights of a checkpoint with several, such as model_ema."),
+        click.option("--size", type=image_size, help="The model's input: SIDE or HEIGHTxWIDTH."),
+        click.option("--mean", type=numbers(float), help="Per channel, on pixels from 0 to 1."),
+        click.option("--std", type=numbers(float), help="Per channel."),
+        click.option("--crop", type=float, help="The central fraction of a photo to keep."),
+        click.option("--interpolation", type=choice(*get_args(Interpolation))),
+        click.option(
+            "--squash/--no-squash", default=None, help="Stretch photos to size, with no side cut off."
+        ),
+        click.option("--bgr/--rgb", default=None, help="The model takes blue first, as OpenCV reads images."),
+    ]
+    for option in reversed(options):
+        callback = option(callback)
+    return callback
+
+
+def given_pixels(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of `Preprocessing` that these options set."""
+    given = {name: options[name] for name in PIXEL_OPTIONS if options.get(name) is not None}
+    return dict(zip(("height", "width"), given.pop("size", ()), strict=False)) | given
+
+
+def known_pixels(
+    given: Mapping[str, Any], recorded: Preprocessing | None, carried: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Someone who gives size, mean and std has a recipe of their own, so a zoo's crop does not apply."""
+    if recorded:
+        return msgspec.structs.asdict(recorded) | dict(given)
+    return dict(given) if _NEEDED.keys() <= given.keys() else {**carried, **given}
+
+
+def complete(fields: Mapping[str, Any]) -> Preprocessing:
+    if missing := [flag for name, flag in _NEEDED.items() if name not in fields]:
+        raise RacError(f"give {', '.join(missing)}, as in training: the model and its weights do not say")
+    return Preprocessing(**fields)
+
+
+def as_options(pixels: Preprocessing, unlike: Preprocessing | None = None) -> str:
+    """As they are typed: all of them, or those that differ from `unlike`."""
+
+    def spelt(p: Preprocessing) -> list[str]:
+        return [
+            f"--size {p.height}" + f"x{p.width}" * (p.width != p.height),
+            "--mean {} --std {}".format(*(",".join(f"{v:.4g}" for v in vs) for vs in (p.mean, p.std))),
+            f"--crop {p.crop:.4g}",
+            f"--interpolation {p.interpolation}",
+            "--squash" if p.squash else "--no-squash",
+            "--bgr" if p.bgr else "--rgb",
+        ]
+
+    usual = spelt(unlike) if unlike else ["--no-squash", "--rgb"]
+    return " ".join(words for words in spelt(pixels) if words not in usual)

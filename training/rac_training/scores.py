@@ -1,0 +1,80 @@
+"""A model's class scores, among whatever else it returns."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from rac_runtime import Preprocessing, RacError
+from rac_runtime.errors import summary
+from rac_training.normalise import Normalise
+
+TWO_FROM_ONE = (-0.5, 0.5)
+"""Times the one logit of a binary model, these are two logits with the same probabilities."""
+_KEYS = ("logits", "logit", "scores", "out", "output", "outputs")
+
+
+class Scores(nn.Module):
+    """From uint8 images to [images, outputs]. With no `class_count`, any number of outputs will do."""
+
+    def __init__(self, model: nn.Module, preprocessing: Preprocessing, class_count: int | None) -> None:
+        super().__init__()
+        self.normalise, self.model = Normalise(preprocessing), model
+        self._preprocessing, self._class_count = preprocessing, class_count
+
+    def forward(self, images: Tensor) -> Tensor:
+        returned = self.model(self.normalise(images))
+        outputs = {key: value for key, value in _tensors(returned).items() if _has_rows(value, images)}
+        if not outputs:
+            shape = list(returned.shape) if isinstance(returned, Tensor) else type(returned).__name__
+            raise RacError(f"the model must return a row of class scores for each image, not this {shape}")
+        widths = {key: value.shape[1] if value.ndim > 1 else 1 for key, value in outputs.items()}
+        fitting = [key for key, width in widths.items() if self._class_count in (None, width)]
+        fitting = fitting or [key for key, width in widths.items() if (width, self._class_count) == (1, 2)]
+        if not fitting:
+            given = " and ".join(map(str, widths.values()))
+            raise RacError(
+                f"the model gives {given} scores an image, but there are {self._class_count} classes"
+            )
+        chosen = [key for key in _KEYS if key in fitting] or fitting
+        if chosen is fitting and len(fitting) > 1 and isinstance(returned, Mapping):
+            raise RacError(f'name the model\'s class scores "logits": they could be {" or ".join(fitting)}')
+        return outputs[chosen[0]].reshape(-1, widths[chosen[0]])
+
+    def checked_width(self) -> int:
+        """How many scores it gives, on a trial with blank images."""
+        try:
+            with torch.no_grad():
+                return int(
+                    self.eval()(torch.zeros(2, *self._preprocessing.shape, dtype=torch.uint8)).shape[1]
+                )
+        except RacError:
+            raise
+        except Exception as error:  # the user's code may raise anything
+            pixels = self._preprocessing
+            raise Unfit(
+                f"the model fails on {len(pixels.mean)}x{pixels.height}x{pixels.width} images "
+                f"(check size, mean and std): {summary(error)}"
+            ) from error
+
+
+class Unfit(RacError):
+    """The model does not take images of this shape."""
+
+
+def as_logits(scores: Tensor) -> Tensor:
+    return scores * scores.new_tensor(TWO_FROM_ONE) if scores.shape[1] == 1 else scores
+
+
+def _tensors(returned: object) -> dict[str, Tensor]:
+    if isinstance(returned, Tensor):
+        return {"": returned}
+    items = enumerate(returned) if isinstance(returned, tuple | list) else {}.items()
+    if isinstance(returned, Mapping):
+        items = returned.items()
+    return {str(key).lower(): value for key, value in items if isinstance(value, Tensor)}
+
+
+def _has_rows(value: Tensor, images: Tensor) -> bool:
+    flat = all(size == 1 for size in value.shape[2:])
+    return value.is_floating_point() and value.ndim > 0 and value.shape[0] == images.shape[0] and flat
