@@ -148,11 +148,45 @@ def policies(results: Results) -> Rows:
     yield row("`auto`, 1,000 validation images", searches["1000 validation images"]["quality"])
 
 
+def families(_: Results) -> Rows:
+    yield "family|model|speed-up|mean ms|accuracy (model)|no decision|`fast`: speed-up|accuracy".split("|")
+    for family, figures in json.loads((RESULTS / "families.json").read_text()).items():
+        (speed, fast_speed), points = figures["bench"].values(), figures["points"]
+        default, fast = (points[name]["quality"] for name in ("balanced", "fast"))
+        yield [
+            family,
+            f"`{figures['model']}`",
+            f"**{speed['speed_up']:.2f}x**",
+            f"{_ms(speed['ours']['mean_ms'])} / {_ms(speed['whole']['mean_ms'])}",
+            f"{default['accuracy']:.2f} ({points['balanced']['whole_accuracy']:.2f})",
+            f"{default['no_decision']:.2f}",
+            f"{fast_speed['speed_up']:.2f}x",
+            f"{fast['accuracy']:.2f}",
+        ]
+
+
+def scale(_: Results) -> Rows:
+    yield ["images", "minutes", "peak GB"]
+    for name, cost in json.loads((RESULTS / "scale.json").read_text()).items():
+        yield [name, f"{cost['seconds'] / 60:.1f}", f"{cost['peak_memory_mb'] / 1000:.1f}"]
+
+
 def write_tables() -> None:
     results = {title: json.loads((RESULTS / f"{name}.json").read_text()) for name, title in TITLES.items()}
     tables = {
         table.__name__: table
-        for table in (headline, speed, quality, overheads, slow_tail, long_runs, calibration, policies)
+        for table in (
+            headline,
+            speed,
+            quality,
+            overheads,
+            slow_tail,
+            long_runs,
+            calibration,
+            policies,
+            families,
+            scale,
+        )
     }
 
     def fresh(marker: re.Match[str]) -> str:

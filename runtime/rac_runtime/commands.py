@@ -14,7 +14,6 @@ from PIL import Image
 
 from rac_runtime.errors import RacError, log, missing_package
 from rac_runtime.gpu.executor import SCHEDULES
-from rac_runtime.images import MAX_PIXELS
 
 DONE_WITH_IMAGES_LEFT_OUT = 3
 PATH = click.Path(path_type=Path)
@@ -64,7 +63,7 @@ class Command(click.Command):
         # Unwinding on SIGTERM, as on Ctrl-C, removes caches and drafts.
         previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
         # Pillow's own limit is under what phones take. Ours applies in its place.
-        pillow_s, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, MAX_PIXELS
+        pillow_s, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
         errors = _TO_STDERR.errors
         try:
             with _one_line_errors():

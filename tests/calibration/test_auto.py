@@ -18,6 +18,7 @@ from rac_export.export import export
 from rac_runtime import Classifier, Preprocessing, RacError
 from rac_runtime.cli import main as run_command
 from rac_runtime.costs import CostProfile
+from rac_runtime.engines.onnxruntime import OnnxRuntimeEngine
 from rac_runtime.quality import measure
 from rac_training.weights import load_weights, read_record
 from tests.models import SmallNet
@@ -68,6 +69,30 @@ def test_the_safest_thresholds_give_the_whole_model_s_labels(auto_bundle, images
         Classifier(auto_bundle, whole=True) as whole,
     ):
         assert (ours.classify(images).label == whole.classify(images).label).all()
+
+
+@pytest.mark.parametrize("parts", [["front"], ["bank"]])
+def test_with_nothing_certified_the_default_runs_the_trunk_alone(auto, parts, tmp_path, monkeypatch):
+    monkeypatch.setattr("rac_calibration.certification.drop_p", lambda *_: 1.0)
+    run = retarget(auto, AutoPolicy(Guarantees(max_accuracy_drop=3), parts=parts))
+    assert run.comparison.ours.ops == pytest.approx(1, abs=0.001)
+    export(run, tmp_path / "bundle")
+    ran, bind = [], OnnxRuntimeEngine.bind
+
+    def noting(engine, *arguments):
+        launch = bind(engine, *arguments)
+        return lambda: ran.append(engine._part) or launch()
+
+    monkeypatch.setattr(OnnxRuntimeEngine, "bind", noting)
+    with Classifier(tmp_path / "bundle", point="fast") as classifier:
+        assert (classifier.classify(run.images).exit == 0).mean() > 0.3
+        classifier.set_point("balanced")
+        ran.clear()
+        result, one = classifier.classify(run.images[:64]), classifier.classify(run.images[0])
+    assert sum(part.macs for part in ran) == pytest.approx(2 * run.trunk.macs, rel=0.001)
+    assert result.same_decision(run.decide(run.images[:64])).all()
+    assert one.same_decision(run.decide(run.images[:1])).all()
+    assert not result.decided.all()
 
 
 def test_confidence_is_the_chance_of_being_right_at_every_exit(auto):

@@ -1,0 +1,135 @@
+"""The same model and images, brought in different forms, give the same run."""
+
+import numpy as np
+import pytest
+import timm
+import torch
+from PIL import Image
+from torch import nn
+from torch.utils.data import Subset
+from torchvision.datasets import ImageFolder
+
+from rac_calibration.auto import AutoPolicy
+from rac_calibration.calibrate import calibrate
+from rac_calibration.cli import main
+from rac_calibration.rac import RacPolicy
+from rac_calibration.run import Run
+from rac_calibration.targets import Guarantees
+from rac_export.export import export
+from rac_runtime import Classifier, Preprocessing, RacError
+from rac_runtime.costs import CostProfile
+from rac_training.cli import main as train
+from rac_training.datasets import Labelled
+from rac_training.weights import load_weights, read_record
+from tests.conftest import MODEL
+from tests.models import SmallNet
+from tests.support import labelled_files, succeeds
+
+QUICK = ["--policy", "rac", "--layers", "3,5", "-k", 8, "--delta", 0.6]
+
+
+@pytest.fixture(scope="module")
+def splits(data):
+    """Unbalanced, and with no validation image of the first class."""
+    training = [s for i, s in enumerate(labelled_files(data / "train")) if i % 150 < 3 + 4 * s[1]]
+    return {"train": training, "val": [sample for sample in labelled_files(data / "test")[::8] if sample[1]]}
+
+
+def as_folders(splits, root):
+    for split, samples in splits.items():
+        for path, _ in samples:
+            (root / split / path.parent.name).mkdir(parents=True, exist_ok=True)
+            (root / split / path.parent.name / path.name).symlink_to(path)
+    return root
+
+
+def as_table(splits, root):
+    rows = [f"{path};{path.parent.name.title()};{split}" for split in splits for path, _ in splits[split]]
+    (root / "labels.csv").write_text("\n".join(["File;Class;Set", *rows]), "utf-8-sig")
+    return root / "labels.csv"
+
+
+def as_arrays(splits, root):
+    arrays = {f"x_{split}": [np.asarray(Image.open(path)) for path, _ in splits[split]] for split in splits}
+    np.savez(root / "images.npz", **arrays, **{f"y_{s}": [label for _, label in splits[s]] for s in splits})
+    return root / "images.npz"
+
+
+def test_folders_a_table_arrays_and_a_pt2_file_give_one_run(splits, weights, tmp_path):
+    record, model = read_record(weights), SmallNet().eval()
+    load_weights(model, weights)
+    torch.save({"state_dict": model.state_dict()}, tmp_path / "model.ckpt")
+    torch.export.save(torch.export.export(model, (torch.zeros(1, 3, 16, 16),)), tmp_path / "model.pt2")
+    (tmp_path / "classes.txt").write_text("\n".join(record.classes) + "\n\n")
+    options = ["--mean", record.preprocessing.mean, "--std", record.preprocessing.std, *QUICK]
+    options += ["--classes", tmp_path / "classes.txt", "-o", tmp_path / "run"]
+    checkpoint = ["--model", MODEL, "--weights", tmp_path / "model.ckpt", "--size", 16]
+    runs = []
+    for form, source in (
+        (as_folders, checkpoint),
+        (as_table, checkpoint),
+        (as_arrays, ["--model", tmp_path / "model.pt2"]),
+    ):
+        succeeds(main, *source, "--data", form(splits, tmp_path), *options)
+        runs.append(Run.load(tmp_path / "run"))
+    assert runs[0].comparison.images == len(splits["val"])
+    assert runs[0].comparison == runs[1].comparison == runs[2].comparison
+
+
+def test_an_image_folder_that_lacks_a_class_is_matched_by_name(splits, tmp_path):
+    training, validation = (ImageFolder(as_folders({s: splits[s]}, tmp_path) / s) for s in splits)
+    assert validation[0][1] == 0
+    assert Labelled(Subset(validation, [0]), training.classes)[0][1] == splits["val"][0][1] == 1
+
+
+@pytest.mark.parametrize(
+    ("sample", "cause"),
+    [({"image": 0, "label": 0}, "pair of image and label"), ((0, 0.5), "not 0.5"), ((0, "c"), "names none")],
+)
+def test_samples_that_are_not_an_image_and_a_label_are_refused(sample, cause):
+    with pytest.raises(RacError, match=cause):
+        Labelled([sample], ["a", "b"])[0]
+
+
+def test_a_zoo_s_model_needs_no_options_after_training_and_may_have_one_logit(data, tmp_path):
+    two = {s: [x for x in labelled_files(data / f) if x[1] in (1, 9)] for s, f in (("train", "train"), ("val", "test"))}
+    photos, weights = as_folders(two, tmp_path / "photos"), tmp_path / "w.safetensors"
+    recipe = ["--from-scratch", "--size", 32, "--epochs", 4, "--batch", 16, "--learning-rate", 0.02]
+    succeeds(train, "--model", "timm:test_resnet", *recipe, "--data", photos, "-o", weights)
+    succeeds(main, "--weights", weights, "--data", photos, *QUICK, "-o", tmp_path / "run")
+    run = Run.load(tmp_path / "run")
+    assert (run.manifest.classes, run.comparison.images) == (("bag", "trouser"), 230)
+    assert run.manifest.preprocessing.interpolation == "bicubic"
+
+    load_weights(model := timm.create_model("test_resnet", num_classes=2), weights)
+    state = model.state_dict()
+    torch.save(state | {name: state[name].diff(dim=0) for name in ("fc.weight", "fc.bias")}, tmp_path / "one.pt")
+    source = ["--model", "timm:test_resnet", "--weights", tmp_path / "one.pt", "--size", 32]
+    succeeds(main, *source, "--data", photos, *QUICK, "-o", tmp_path / "run")
+    assert Run.load(tmp_path / "run").comparison.whole.accuracy > 90
+
+
+@pytest.mark.parametrize(
+    "policy", [RacPolicy(k=4), AutoPolicy(Guarantees(max_accuracy_drop=5), CostProfile("MACs", 0, 1, 0), 0.05)]
+)
+def test_a_thousand_classes(policy, tmp_path):
+    """Each class is a pattern with noise, and the model's head holds each pattern's features."""
+    torch.manual_seed(0)
+    patterns = torch.randint(40, 215, (1000, 8, 8, 3))
+    body = nn.Sequential(nn.Conv2d(3, 96, 3, padding=1), nn.ReLU(), nn.Conv2d(96, 4, 3, padding=1), nn.Flatten())
+    head = nn.Linear(256, 1000)
+    with torch.no_grad():
+        features = body((patterns.permute(0, 3, 1, 2) / 255 - 0.5) / 0.25)
+        head.weight[:], head.bias[:] = 4 * features, -2 * features.square().sum(1)
+
+    def noisy(labels):
+        return [((patterns[label] + torch.randint(-40, 40, (8, 8, 3))).byte(), label) for label in labels]
+
+    pixels, validation = Preprocessing(8, 8, (0.5,) * 3, (0.25,) * 3), noisy(range(0, 1000, 5))
+    training = noisy([*range(1000)] * 2)
+    run = calibrate(nn.Sequential(body, head), training, validation, preprocessing=pixels, policy=policy)
+    assert max(part.weights for part in run.manifest.plan.parts) < 4_100_000
+    export(run, tmp_path / "bundle")
+    with Classifier(tmp_path / "bundle") as classifier:
+        result = classifier.classify([image.numpy() for image, _ in validation])
+    assert (result.label == np.arange(0, 1000, 5)).mean() > 0.9
