@@ -65,7 +65,7 @@ def calibrated(family: str, data: Path, work: Path) -> tuple[Any, Path]:
 
 
 def measure(family: str, data: Path, work: Path, timed: bool) -> dict[str, Any]:
-    (cost, test), bundle = calibrated(family, data, work), work / family / "bundle"
+    (_, test), bundle = calibrated(family, data, work), work / family / "bundle"
     make("rac-export", bundle, work / family / "run")
     points = apart(work / family / "points.json", point_quality, bundle, test)
     speeds = {}
@@ -78,7 +78,6 @@ def measure(family: str, data: Path, work: Path, timed: bool) -> dict[str, Any]:
         }
     return {
         "model": (FINE_TUNED | FROM_SCRATCH)[family],
-        "calibrate": cost,
         "calibration": settings_of(Bundle(bundle).manifest),
         "points": points,
         "bench": speeds,

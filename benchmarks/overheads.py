@@ -38,7 +38,7 @@ def start_seconds(bundle: Path, engine: str) -> dict[str, float]:
 def scheduler_microseconds(bundle: Path) -> float:
     """A stage's share of `classify` on one image, with engines that do nothing, so that none leaves."""
     idle = SimpleNamespace(bind=lambda *_: lambda: None)
-    with patch("rac_runtime.classifier.engine_named", return_value=lambda *_: idle):
+    with patch("rac_runtime.session.engine_named", return_value=lambda *_: idle):
         classifier = Classifier(bundle, threads=1)
     image, began = Bundle(bundle).reference()[0][0], time.perf_counter()
     for _ in range(_CALLS):

@@ -55,17 +55,20 @@ def thousand_classes(photos: Path, root: Path) -> None:
 @command
 @click.option("--data", type=PATH, required=True, help="Holds imagenette2-320 and imagenet-sample-images.")
 @click.option("--work", type=PATH, required=True, help="As for families.py.")
-def main(data: Path, work: Path) -> None:
-    """Each with default settings, for MobileNetV3 at 224 px."""
+@click.option("--prepare", is_flag=True, help="Stop before the timing, which needs an idle machine.")
+def main(data: Path, work: Path, prepare: bool) -> None:
+    """For MobileNetV3 at 224 px."""
     weights, many, wide = work / _FAMILY / "trunk.safetensors", work / "many", work / "wide"
     figures = {"5,000 photos, 10 classes": calibrated(_FAMILY, data, work)[0]}
     apart(work / "many-written.json", ten_times, work / "photos", weights, many)
     apart(work / "wide-written.json", thousand_classes, data / "imagenet-sample-images", wide)
-    figures["50,000 photos, 10 classes"] = make(
-        "rac-calibrate", work / "many-run", "--weights", weights, "--data", many
-    )
-    pretrained = ["--model", FINE_TUNED[_FAMILY], "--data", wide]
-    figures["5,000 photos, 1,000 classes"] = make("rac-calibrate", work / "wide-run", *pretrained)
+    pretrained = ["--model", FINE_TUNED[_FAMILY], "--data", wide, "--time-budget", 4]
+    cost = make("rac-calibrate", work / "wide-run", *pretrained)
+    if prepare:
+        return
+    same_budget = ["--weights", weights, "--data", many, "--time-budget", 15]
+    figures["50,000 photos, 10 classes"] = make("rac-calibrate", work / "many-run", *same_budget)
+    figures["5,000 photos, 1,000 classes"] = {"peak_memory_mb": cost["peak_memory_mb"]}
     write_file(RESULTS / "scale.json", to_json(figures))
     write_tables()
 

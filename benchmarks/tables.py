@@ -168,26 +168,26 @@ def families(_: Results) -> Rows:
 def scale(_: Results) -> Rows:
     yield ["images", "minutes", "peak GB"]
     for name, cost in json.loads((RESULTS / "scale.json").read_text()).items():
-        yield [name, f"{cost['seconds'] / 60:.1f}", f"{cost['peak_memory_mb'] / 1000:.1f}"]
+        minutes = f"{cost['seconds'] / 60:.1f}" if "seconds" in cost else "not timed"
+        yield [name, minutes, f"{cost['peak_memory_mb'] / 1000:.1f}"]
+
+
+def c_calls(_: Results) -> Rows:
+    yield ["frame", "Python ms", "C ms", "C adds µs"]
+    for name, row in json.loads((RESULTS / "c-api.json").read_text())["calls"].items():
+        yield [name, f"{row['python_ms']:.3f}", f"{row['c_ms']:.3f}", f"{row['added_us']:+.1f}"]
+
+
+def c_memory(_: Results) -> Rows:
+    yield ["", "resident MB after a tenth", "after half", "at the end"]
+    for name, sizes in json.loads((RESULTS / "c-api.json").read_text())["resident_kb_by_tenths"].items():
+        yield [name, *(f"{sizes[tenth] * 1024 / 1e6:.1f}" for tenth in (0, 4, 9))]
 
 
 def write_tables() -> None:
     results = {title: json.loads((RESULTS / f"{name}.json").read_text()) for name, title in TITLES.items()}
-    tables = {
-        table.__name__: table
-        for table in (
-            headline,
-            speed,
-            quality,
-            overheads,
-            slow_tail,
-            long_runs,
-            calibration,
-            policies,
-            families,
-            scale,
-        )
-    }
+    of_workloads = (headline, speed, quality, overheads, slow_tail, long_runs, calibration, policies)
+    tables = {table.__name__: table for table in (*of_workloads, families, scale, c_calls, c_memory)}
 
     def fresh(marker: re.Match[str]) -> str:
         head, *rows = tables[marker[2]](results)

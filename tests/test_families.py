@@ -53,7 +53,7 @@ FAMILIES = {
     "ConvNeXt": lambda: models.ConvNeXt(
         [convnext.CNBlockConfig(16, 24, 1), convnext.CNBlockConfig(24, None, 2)], 0.1, 0.5, 3
     ),
-    "ViT": lambda: from_timm("test_vit", img_size=32, patch_size=8, depth=2),
+    "ViT": lambda: from_timm("test_vit", img_size=32, patch_size=8, depth=4),
 }
 
 

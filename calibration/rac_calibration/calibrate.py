@@ -116,6 +116,7 @@ def _describe(
     record = {**design.settings, "training_images": training_images, "validation": default}
     if points:
         record["points"] = {name: other.ours for name, other in zip(points, others, strict=True)}
+        record["exit_shares"] = {name: other.exit_shares for name, other in zip(points, others, strict=True)}
     manifest = Manifest(tuple(classes), preprocessing, plan, whole_plan, msgspec.to_builtins(record))
     return manifest, {name: graph for stage in design.stages for name, graph in stage.items()} | {
         "whole": whole

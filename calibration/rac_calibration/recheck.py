@@ -16,7 +16,7 @@ from rac_runtime.bundle import Manifest
 from rac_runtime.errors import log
 from rac_runtime.folders import class_label
 from rac_runtime.plan import DEFAULT_POINT, OperatingPoint
-from rac_runtime.quality import Labels, measure
+from rac_runtime.quality import Labels, exit_shares, measure
 
 Thresholds = Mapping[str, float]
 # The share of each threshold's distance from its strictest value that is left, from as calibrated to none.
@@ -82,18 +82,20 @@ class Recheck:
         points = {name: self._refit(name, point, subject) for name, point in calibrated.items()}
         for warning in dict.fromkeys(self._warnings):
             log.warning("%s", warning)
-        figures = {}
+        figures, shares = {}, {}
         for name, point in points.items():
             result = self._decide(point.thresholds)
             figures[name] = measure(
                 result, self._labels, self._trunk_labels, plan.exit_ops(old.whole, point.thresholds)
             )
+            shares[name] = exit_shares(result, len(plan.stages))
         trunk_accuracy = 100 * float(np.mean(self._trunk_labels == self._labels))
         recheck = {
             "on": subject,
             "images": len(self._labels),
             "trunk_accuracy": trunk_accuracy,
             "points": figures,
+            "exit_shares": shares,
         }
         record = old.calibration | msgspec.to_builtins({"as_calibrated": calibrated, "recheck": recheck})
         defaults = points[DEFAULT_POINT].thresholds

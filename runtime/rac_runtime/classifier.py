@@ -3,37 +3,36 @@
 import os
 import threading
 import weakref
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sized
-from contextlib import ExitStack, closing
-from functools import cache
-from itertools import count, islice
-from typing import Literal, TypeVar, cast
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence, Sized
+from contextlib import closing
+from copy import copy
+from functools import partial
+from itertools import chain, count, groupby, islice
+from time import perf_counter
+from typing import Any, Literal, TypeVar
 
 import numpy as np
+from PIL import Image
 
-from rac_runtime.bundle import DEFAULT_BATCH, MAX_BATCH, Bundle
-from rac_runtime.cpu import CpuExecutor, available_cores
-from rac_runtime.engines import CPU_ENGINES, engine_named
-from rac_runtime.errors import RacError, log
-from rac_runtime.gpu.arrays import CudaArray, DeviceImages
-from rac_runtime.gpu.device import is_jetson
-from rac_runtime.gpu.executor import GpuExecutor
-from rac_runtime.images import ImageSource, Pixels, check_pixels
-from rac_runtime.plan import IMAGES, Decision, OperatingPoint, Plan, Result
-from rac_runtime.scheduler import Executor, Images, Scheduler
+from rac_runtime.bundle import Precision
+from rac_runtime.counters import Counters, Tally
+from rac_runtime.cpu import available_cores
+from rac_runtime.errors import BadArgument, RacError
+from rac_runtime.frames import Frame
+from rac_runtime.images import Pixels, Preprocessing, check_pixels
+from rac_runtime.interchange import frames_of, is_on_gpu, on_host, stream_handle
+from rac_runtime.plan import Decision, OperatingPoint, Result
+from rac_runtime.session import Options, Session
 from rac_runtime.streaming import decoded_groups
 
 Item = TypeVar("Item")
 OnError = Callable[[int, RacError], object]
 _LIVE_FRAMES_AHEAD = 2
-# Survivors pool within a group of images, which is also all that is held decoded at once.
-_BATCHES_PER_GROUP = 16
-_BYTES_PER_GROUP = 32 << 20
-_MAX_BUFFERS = 64 << 30
+_SINGLE = (str, bytes, bytearray, os.PathLike, Image.Image, Frame)
 
 
 class Classifier:
-    """Classifies images with a bundle. Calls from several threads take turns.
+    """Classifies images with a bundle. Any thread may call it; they take turns on the engines.
 
     `device` is "cpu", "cuda" or "jetson". `engine` is "onnx", "openvino", "trt" or "torch"; by default
     the one that the bundle was exported for, or "onnx" on the other kind of device. `threads` defaults to
@@ -56,123 +55,112 @@ class Classifier:
         whole: bool | Literal["fp32"] = False,
         schedule: str | None = None,
     ) -> None:
-        stored = Bundle(bundle)
-        manifest = stored.manifest
-        self.classes = manifest.classes
-        self.preprocessing = manifest.preprocessing
-        self.device = device
-        suits = (manifest.engine in CPU_ENGINES) == (device == "cpu")
-        self.engine = engine or (manifest.engine if suits else "onnx")
-        self.precision = "fp32" if whole == "fp32" else manifest.precision
-        self.threads = available_cores() if threads is None else threads
-        limit = manifest.tensorrt.max_batch if self.engine == "trt" and manifest.tensorrt else MAX_BATCH
-        self.max_batch = min(DEFAULT_BATCH, limit) if max_batch is None else max_batch
-        if not 1 <= self.max_batch <= limit:
-            raise RacError(f"the batch size must be from 1 to {limit} for this bundle, not {self.max_batch}")
-        self._plan = (whole == "fp32" and manifest.original) or (manifest.whole if whole else manifest.plan)
-        batches = min(_BATCHES_PER_GROUP, _BYTES_PER_GROUP // self._plan.size(IMAGES, self.max_batch))
-        if (
-            needed := sum(self._plan.size(name, self.max_batch) for name in self._plan.tensors)
-        ) > _MAX_BUFFERS:
-            raise RacError(
-                f"bundle {stored.path} needs {needed >> 30} GB of buffers for batches of {self.max_batch}, "
-                f"and the limit is {_MAX_BUFFERS >> 30} GB: choose a smaller batch"
-            )
-        self._group = max(1, batches) * self.max_batch
-        self._lock = threading.Lock()
-        self._thresholds: dict[str, float] = {}
-        calibrated = self._plan.defaults if point is None else self._thresholds_at(point)
-        initial = {**calibrated, **(thresholds or {})}
-        plans = [self._plan]
-        if any(map(self._plan.takes_shortcut, [initial, *(p.thresholds for p in self.points.values())])):
-            plans.append(self._plan.shortened())
-        with ExitStack() as opened:
-            with stored.verifying():
-                self._schedulers = [
-                    Scheduler(
-                        plan, opened.enter_context(closing(executor)), self.max_batch, len(self._plan.stages)
-                    )
-                    for plan, executor in zip(
-                        plans, self._open_executors(stored, plans, schedule), strict=True
-                    )
-                ]
-            self._release = weakref.finalize(self, opened.pop_all().close)
-        self._scheduler = self._schedulers[0]
-        self.schedule = self._scheduler.executor.schedule
-        self._set(initial)
+        self.device, self.threads = device, available_cores() if threads is None else threads
+        self._options, self._point = Options(device, self.threads, engine, max_batch, whole, schedule), point
+        self._session = Session(bundle, self._options, point, thresholds or {})
+        self._retired = weakref.WeakSet[Session]()
+        self._lock, self._tally = threading.Lock(), Tally(len(self._session.plan.stages))
 
-    def _open_executors(self, bundle: Bundle, plans: list[Plan], schedule: str | None) -> Iterator[Executor]:
-        if self.device not in ("cpu", "cuda", "jetson"):
-            raise RacError(f"the device must be cpu, cuda or jetson, not {self.device!r}")
-        if self.threads < 1:
-            raise RacError(f"threads must be at least 1, not {self.threads}")
-        if self.device == "jetson" and not is_jetson():
-            raise RacError("this machine is not a Jetson: choose the device cuda or cpu")
-        engine, on_cpu = engine_named(self.engine), self.device == "cpu"
-        if self.engine == ("trt" if on_cpu else "openvino"):
-            need = "a GPU: choose the device cuda or jetson" if on_cpu else "the device cpu"
-            raise RacError(f"the {self.engine} engine needs {need}")
-        if self.precision == ("fp16" if on_cpu else "int8") and self.engine != "trt":
-            log.warning("The %s engine may compute this %s bundle in fp32 here", self.engine, self.precision)
-        if on_cpu and schedule:
-            raise RacError("a schedule is for a GPU: choose the device cuda or jetson")
-        shared = cache(engine)  # so that a shortcut loads no weights again
-        for plan in plans:
-            # A shortcut through several segments is no stage that was stored as one model.
-            join = self.engine in CPU_ENGINES and plan.stages[-1] == self._plan.stages[-1]
-            yield (
-                CpuExecutor(bundle, plan, shared, self.max_batch, self.threads, join)
-                if on_cpu
-                else GpuExecutor(bundle, plan, engine, self.max_batch, schedule)
-            )
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return self._session.classes
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        return self._session.preprocessing
+
+    @property
+    def engine(self) -> str:
+        return self._session.engine
+
+    @property
+    def precision(self) -> Precision:
+        return self._session.precision
+
+    @property
+    def max_batch(self) -> int:
+        return self._session.max_batch
+
+    @property
+    def schedule(self) -> str:
+        return self._session.schedulers[0].executor.schedule
+
+    @property
+    def thresholds(self) -> dict[str, float]:
+        return dict(self._session.thresholds)
+
+    @property
+    def points(self) -> dict[str, OperatingPoint]:
+        """The calibrated settings by name, from the fastest to the most careful."""
+        return dict(self._session.plan.points)
 
     def classify(
-        self, images: ImageSource | Iterable[ImageSource] | CudaArray, *, stream: object = None
+        self, images: Any, *, format: str | None = None, stream: object = None, out: Result | None = None
     ) -> Result:
-        """Takes uint8 RGB arrays (NHWC or HWC), paths or PIL images: one, or an iterable of them.
+        """Takes uint8 arrays (NHWC or HWC), frames, paths or PIL images: one, or an iterable of them.
 
-        An array on the GPU must have the model's size. It is read after the work queued on `stream`.
+        Arrays are RGB, or else in `format`. One on the GPU is read after the work queued on `stream`. The
+        result is written to the start of the arrays in `out`, if that is given.
         """
-        if isinstance(images, np.ndarray):
-            check_pixels(images, dimensions=(3, 4))
-            images = images[None] if images.ndim == 3 else images
-            if images.shape[1:] == self.preprocessing.shape:
-                return self._run(images)
-        elif hasattr(images, "__cuda_array_interface__"):
-            return self._run(DeviceImages.of(cast(CudaArray, images), self.preprocessing.shape, stream))
-        elif isinstance(images, str | bytes) or not isinstance(images, Iterable):
-            images = [images]
-        prepared = map(self.preprocessing.prepare, images)
-        results = [self._run(np.stack(batch)) for batch in batched(prepared, self._group)]
-        return Result.join(results or [self._run(np.empty((0, *self.preprocessing.shape), np.uint8))])
+        began, session = perf_counter(), self._session
+        if type(images) is Frame and not images.on_gpu:
+            result = self._run(session, images.pixels(session.preprocessing)[None], began)
+        elif (
+            format is None and (array := on_host(images)) is not None and _fits(array, session.preprocessing)
+        ):
+            result = self._run(session, array[None] if array.ndim == 3 else array, began)
+        else:
+            items = _items(images, format, stream_handle(stream))
+            nothing = np.empty((0, *session.preprocessing.shape), np.uint8)
+            results = [self._run(session, batch) for batch in _batches(session, items)]
+            result = Result.join(results or [self._run(session, nothing)])
+            with self._lock:
+                self._tally.add_call(perf_counter() - began)
+        return result if out is None else result.copied_to(out)
 
     def stream(
-        self, images: Iterable[ImageSource], on_error: OnError | None = None, *, ahead: int | None = None
+        self,
+        images: Iterable[Any],
+        on_error: OnError | None = None,
+        *,
+        format: str | None = None,
+        ahead: int | None = None,
     ) -> Generator[Decision, None, None]:
         """Decides each image, in order, while another thread reads ahead. It never waits to fill a batch.
 
         An image that cannot be read raises in its turn, or is passed over if `on_error` takes it.
         Up to `ahead` images wait to be decided: by default 2 from a source with no length, which may be live.
         """
-        single = isinstance(images, str | bytes) or (isinstance(images, np.ndarray) and images.ndim < 4)
-        if single or not isinstance(images, Iterable):
-            raise RacError("a stream is an iterable of images: give a single image to classify")
+        single = isinstance(images, np.ndarray) and images.ndim < (
+            3 if format and images.shape[-1] > 4 else 4
+        )
+        if single or isinstance(images, _SINGLE) or not isinstance(images, Iterable):
+            raise BadArgument("a stream is an iterable of images: give a single image to classify")
         if ahead is None:
-            ahead = self._group if isinstance(images, Sized) else _LIVE_FRAMES_AHEAD
+            ahead = self._session.group if isinstance(images, Sized) else _LIVE_FRAMES_AHEAD
         if ahead < 1:
-            raise RacError(f"ahead must be at least 1, not {ahead}")
-        return self._decisions(images, on_error, min(ahead, self._group))
+            raise BadArgument(f"ahead must be at least 1, not {ahead}")
+        return self._decisions(images, on_error, format, min(ahead, self._session.group))
 
     def _decisions(
-        self, images: Iterable[ImageSource], on_error: OnError | None, ahead: int
+        self, images: Iterable[Any], on_error: OnError | None, format: str | None, ahead: int
     ) -> Generator[Decision, None, None]:
+        def prepare(image: object) -> tuple[Session, Pixels]:
+            session, items = self._session, list(_as_items(image, format, None))
+            if len(items) != 1:
+                raise BadArgument(f"each item of a stream must be one image, not {len(items)}")
+            return session, _prepared(session, items[0])
+
         positions = count()
         threads = self.threads if ahead > _LIVE_FRAMES_AHEAD else 1  # a live source may rewrite its file
-        with closing(decoded_groups(images, self.preprocessing, ahead, threads)) as groups:
+        with closing(decoded_groups(images, prepare, ahead, threads)) as groups:
             for group in groups:
-                readable = [item for item in group if not isinstance(item, RacError)]
-                columns = self._run(np.stack(readable)) if readable else ()
-                rows = zip(*(column.tolist() for column in columns), strict=True)
+                # Each image runs on the bundle that it was resized for.
+                readable = groupby((item for item in group if isinstance(item, tuple)), lambda item: item[0])
+                results = [self._run(s, np.stack([x for _, x in own]), perf_counter()) for s, own in readable]
+                rows = chain.from_iterable(
+                    zip(*(c.tolist() for c in result), strict=True) for result in results
+                )
                 for item, position in zip(group, positions, strict=False):
                     if not isinstance(item, RacError):
                         yield Decision(position, *next(rows))
@@ -181,56 +169,54 @@ class Classifier:
                     else:
                         raise item
 
-    @property
-    def thresholds(self) -> dict[str, float]:
-        return dict(self._thresholds)
-
-    @property
-    def points(self) -> dict[str, OperatingPoint]:
-        """The calibrated settings by name, from the fastest to the most careful."""
-        return dict(self._plan.points)
-
     def set_point(self, name: str) -> None:
         """Takes effect from the next image, with all its thresholds at once."""
-        self._set(self._thresholds_at(name))
+        with self._lock:
+            _open(self._session).set(self._session.thresholds_at(name))
+            self._point = name
 
     def set_threshold(self, name: str, value: float) -> None:
         """Takes effect from the next image."""
-        self._set({name: value})
+        with self._lock:
+            _open(self._session).set({name: value})
+
+    def swap(self, bundle: str | os.PathLike[str], point: str | None = None) -> None:
+        """Goes over to another bundle, at `point` or else the one last named. Other threads carry on.
+
+        If it fails, the old bundle stays. Labels must keep their meaning, so classes may only be added.
+        """
+        classes, point = _open(self._session).classes, point or self._point
+        new = Session(bundle, self._options, point, {})
+        try:
+            if new.classes[: len(classes)] != classes:
+                raise RacError(f"bundle {bundle} gives the labels other classes: open it as a new classifier")
+            new.warm_up()
+            with self._lock:
+                old, self._session, self._point = _open(self._session), new, point
+                self._retired.add(old)
+                self._tally.widen(len(new.plan.stages))
+        except BaseException:
+            new.close()
+            raise
+
+    def counters(self, reset: bool = False) -> Counters:
+        """Since the classifier was opened, or the counters were last reset."""
+        with self._lock:
+            counters = self._tally.read(self._session.expected)
+            if reset:
+                self._tally = Tally(max(len(s.plan.stages) for s in (self._session, *self._retired)))
+        return counters
 
     def time_stages(self, images: Pixels) -> list[float]:
         """The seconds that each stage takes on one batch of preprocessed images, with none leaving."""
         with self._lock:
-            self._open_scheduler()
-            return self._schedulers[0].time_stages(images)
-
-    def _thresholds_at(self, point: str) -> dict[str, float]:
-        found = self._plan.points.get(point.strip().lower())
-        if found is None:
-            known = ", ".join(self._plan.points) or "none"
-            raise RacError(f"there is no operating point {point!r}; this bundle has {known}")
-        return found.thresholds
-
-    def _set(self, values: Mapping[str, float]) -> None:
-        for name, value in values.items():
-            threshold = self._plan.thresholds.get(name)
-            if threshold is None:
-                raise RacError(
-                    f"there is no threshold {name!r}; this bundle has {list(self._plan.thresholds)}"
-                )
-            if isinstance(value, str) or not threshold.low <= value <= threshold.high:
-                raise RacError(f"{name} must be from {threshold.low:g} to {threshold.high:g}, not {value!r}")
-        with self._lock:
-            self._open_scheduler()
-            for name, value in values.items():
-                for scheduler in self._schedulers:
-                    scheduler.executor.set_threshold(name, value)
-                self._thresholds[name] = value
-            self._scheduler = self._schedulers[-1 if self._plan.takes_shortcut(self._thresholds) else 0]
+            return _open(self._session).schedulers[0].time_stages(images)
 
     def close(self) -> None:
+        """Waits for the batch that is running, and releases all engines and buffers."""
         with self._lock:
-            self._release()
+            for session in (self._session, *self._retired):
+                session.close()
 
     def __enter__(self) -> "Classifier":
         return self
@@ -238,14 +224,61 @@ class Classifier:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _run(self, images: Images) -> Result:
+    def _run(self, session: Session, images: Pixels | list[Frame], began: float | None = None) -> Result:
+        """Counts as a call from `began`, if that is given."""
         with self._lock:
-            return self._open_scheduler().run(images)
+            scheduler = _open(session).scheduler
+            result = session.run_on_gpu(images) if isinstance(images, list) else scheduler.run(images)
+            self._tally.add_images(result, session.expected)
+            if began is not None:
+                self._tally.add_call(perf_counter() - began)
+        return result
 
-    def _open_scheduler(self) -> Scheduler:
-        if not self._release.alive:
-            raise RacError("this classifier is closed")
-        return self._scheduler
+
+def _open(session: Session) -> Session:
+    if not session.close.alive:
+        raise RacError("this classifier is closed")
+    return session
+
+
+def _fits(array: Pixels, preprocessing: Preprocessing) -> bool:
+    check_pixels(array, dimensions=(3, 4))
+    return array.shape[-3:] == preprocessing.shape
+
+
+def _items(images: Any, format: str | None, stream: int | None) -> Iterator[Any]:
+    whole = isinstance(images, _SINGLE) or not isinstance(images, Iterable)
+    array = on_host(images)
+    if array is not None and format is None:
+        return iter(array if array.ndim == 4 else [array])
+    each = [images] if whole or array is not None or is_on_gpu(images) else images
+    return chain.from_iterable(map(partial(_as_items, format=format, stream=stream), each))
+
+
+def _as_items(image: Any, format: str | None, stream: int | None) -> Sequence[Any]:
+    """Frames, or whatever `Preprocessing.prepare` takes."""
+    if isinstance(image, Frame):
+        if stream is not None and image.on_gpu:
+            image = copy(image)
+            image.stream = stream
+        return [image]
+    if format or is_on_gpu(image):
+        return frames_of(image, format or "rgb", stream)
+    return [image if (array := on_host(image)) is None else array]
+
+
+def _prepared(session: Session, item: Any) -> Pixels:
+    """A copy, since a camera may refill its buffer before the batch runs."""
+    preprocessing = session.preprocessing
+    return item.pixels(preprocessing).copy() if isinstance(item, Frame) else preprocessing.prepare(item)
+
+
+def _batches(session: Session, items: Iterable[Any]) -> Iterator[Pixels | list[Frame]]:
+    for on_gpu, alike in groupby(items, lambda item: isinstance(item, Frame) and item.on_gpu):
+        if on_gpu:
+            yield from batched(alike, session.group)
+        else:
+            yield from map(np.stack, batched(map(partial(_prepared, session), alike), session.group))
 
 
 def batched(items: Iterable[Item], size: int) -> Iterator[list[Item]]:

@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 
 from rac_runtime.bundle import ON_CPU, Bundle, part_file
 from rac_runtime.engines.base import Engine, EngineFactory, Launch, Placement, buffers_of
-from rac_runtime.errors import RacError
 from rac_runtime.gpu.arrays import DeviceImages
 from rac_runtime.images import Pixels
 from rac_runtime.plan import ACTION, IMAGES, Part, Plan
@@ -91,11 +90,6 @@ class CpuExecutor:
 
     def set_threshold(self, name: str, value: float) -> None:
         self._arrays[name][0] = value
-
-    def accept(self, images: DeviceImages) -> None:
-        raise RacError(
-            "these images are on a GPU: choose the device cuda or jetson, or copy them to the host"
-        )
 
     def run_one(self, image: Pixels | DeviceImages) -> tuple[list[float], int]:
         self._arrays[IMAGES][:1] = image

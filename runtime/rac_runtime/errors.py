@@ -31,6 +31,10 @@ class RacError(Exception):
     """Bad input, a damaged file, or a missing package or device. The message is one line."""
 
 
+class BadArgument(RacError):
+    """A fault of the calling program, not of a bundle or a device."""
+
+
 class UnreadableImage(RacError):
     """One damaged or missing file, which need not stop the work on the others."""
 

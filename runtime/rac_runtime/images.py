@@ -15,6 +15,7 @@ from rac_runtime.errors import RacError, UnreadableImage, require, summary
 
 Pixels = NDArray[np.uint8]
 ImageSource = str | os.PathLike[str] | Image.Image | NDArray[Any]
+Box = tuple[float, float, float, float]
 Interpolation = Literal["bilinear", "bicubic"]
 MAX_SIDE = 4096
 MAX_PIXELS = 256_000_000
@@ -66,13 +67,15 @@ class Preprocessing(Struct, frozen=True):
             image = Image.fromarray(source)
         else:
             image = decode(source, _SHRINK_LEFT * max(self.height, self.width) / self.crop)
-        if image.size != (self.width, self.height):
-            box = self.box(image.height, image.width)
-            image = image.resize((self.width, self.height), _FILTERS[self.interpolation], box)
-        return np.asarray(image)
+        return self.resize(image, self.box(image.height, image.width))
 
-    def box(self, height: int, width: int) -> tuple[float, float, float, float]:
+    def resize(self, image: Image.Image, box: Box) -> Pixels:
+        return np.asarray(image.resize((self.width, self.height), _FILTERS[self.interpolation], box))
+
+    def box(self, height: int, width: int) -> Box:
         """The left, top, right and bottom of what is kept of an image of this size."""
+        if (height, width) == (self.height, self.width):
+            return 0, 0, width, height
         across, down = width / self.width, height / self.height
         if not self.squash:
             across = down = min(across, down)

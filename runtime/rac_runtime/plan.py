@@ -11,6 +11,7 @@ from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
 from rac_runtime.costs import Work
+from rac_runtime.errors import BadArgument
 
 Name = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9_]{1,100}\Z")]
 Positive = Annotated[int, Meta(ge=1)]
@@ -81,9 +82,30 @@ class Result(NamedTuple):
     def join(cls, results: Sequence["Result"]) -> "Result":
         return cls(*(np.concatenate(column) for column in zip(*results, strict=True)))
 
+    def copied_to(self, out: Sequence[Any]) -> "Result":
+        """Returns the parts of those arrays that were filled."""
+        if not (isinstance(out, tuple) and len(out) == len(self) and all(map(_has_room, out, self))):
+            count = len(self.label)
+            raise BadArgument(f"out needs four writable arrays of {count} or more, as Result.empty makes")
+        filled: list[Any] = [column[: len(self.label)] for column in out]
+        for target, source in zip(filled, self, strict=True):
+            target[:] = source
+        return Result(*filled)
+
+    @classmethod
+    def empty(cls, count: int) -> "Result":
+        return cls.from_verdicts(np.zeros((count, 3), np.float32), np.zeros(count, np.int64))
+
     def same_decision(self, other: "Result") -> NDArray[np.bool_]:
         same = (self.label == other.label) & (self.decided == other.decided) & (self.exit == other.exit)
         return np.asarray(same)
+
+
+def _has_room(theirs: object, ours: Any) -> bool:
+    if not isinstance(theirs, np.ndarray) or theirs.ndim != 1 or not theirs.flags.writeable:
+        return False
+    least = np.int32 if ours.dtype == np.int64 else ours.dtype
+    return len(theirs) >= len(ours) and np.can_cast(least, theirs.dtype)
 
 
 class TensorSpec(Struct, frozen=True):

@@ -57,6 +57,10 @@ def measure(result: Result, labels: Labels, trunk_labels: Labels, exit_ops: Sequ
     )
 
 
+def exit_shares(result: Result, stages: int) -> list[float]:
+    return [_percent(result.exit == stage) for stage in range(stages)]
+
+
 def compare(
     ours: Result, whole: Result, labels: Labels, exit_ops: Sequence[float], added_parameters: int
 ) -> Comparison:
@@ -71,7 +75,7 @@ def compare(
         ours=measure(ours, labels, whole.label, exit_ops),
         max_softmax=measure(abstaining, labels, whole.label, [1.0]),
         whole=measure(whole, labels, whole.label, [1.0]),
-        exit_shares=[_percent(ours.exit == stage) for stage in range(len(exit_ops))],
+        exit_shares=exit_shares(ours, len(exit_ops)),
         added_parameters=added_parameters,
         classes=[
             ClassCounts(label, *row) for label, row in enumerate(np.stack(counts, 1).tolist()) if row[0]

@@ -27,9 +27,6 @@ class Executor(Protocol):
 
     def set_threshold(self, name: str, value: float) -> None: ...
 
-    def accept(self, images: DeviceImages) -> None:
-        """Checks that it can read them, and orders its work after whatever writes them."""
-
     def run_one(self, image: Images) -> tuple[list[float], int]:
         """The last verdict on a batch of one, and the stage that gave it."""
 
@@ -57,8 +54,6 @@ class Scheduler:
 
     def run(self, images: Images) -> Result:
         try:
-            if isinstance(images, DeviceImages) and len(images):
-                self.executor.accept(images)
             if len(images) == 1:
                 verdict, stage = self.executor.run_one(images)
                 return Result.of_one(verdict, self._first_exit + stage)

@@ -2,30 +2,34 @@
 
 import os
 import threading
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from queue import Queue
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from rac_runtime.errors import RacError
-from rac_runtime.images import ImageSource, Pixels, Preprocessing
 
-Decoded = Pixels | RacError
+Ready = TypeVar("Ready")
 # Handing a file to another thread costs about as much as decoding a thumbnail does.
 _BYTES_WORTH_A_THREAD = 16_000
 _SECONDS_FOR_A_FRAME = 1.0
 
 
-class _Reader(threading.Thread):
+class _Raised(NamedTuple):
+    error: BaseException
+
+
+class _Reader(threading.Thread, Generic[Ready]):
     """Queues each image or its future, then None, or whatever the source raised."""
 
     def __init__(
-        self, sources: Iterable[ImageSource], preprocessing: Preprocessing, ahead: int, threads: int
+        self, sources: Iterable[Any], prepare: Callable[[Any], Ready], ahead: int, threads: int
     ) -> None:
         super().__init__(name="rac-reader", daemon=True)  # a camera may never deliver another frame
-        self._sources, self._preprocessing, self._threads = sources, preprocessing, threads
-        self.queue: Queue[Decoded | Future[Decoded] | tuple[BaseException] | None] = Queue(ahead)
+        self._sources, self._prepare, self._threads = sources, prepare, threads
+        self.queue: Queue[Ready | RacError | Future[Ready | RacError] | _Raised | None] = Queue(ahead)
         self.unwanted = False
 
     def run(self) -> None:
@@ -39,13 +43,13 @@ class _Reader(threading.Thread):
                     return
             self.queue.put(None)
         except BaseException as error:
-            self.queue.put((error,))
+            self.queue.put(_Raised(error))
         finally:
             decoders.shutdown(cancel_futures=self.unwanted)
 
-    def _decode(self, source: ImageSource) -> Decoded:
+    def _decode(self, source: object) -> Ready | RacError:
         try:
-            return self._preprocessing.prepare(source)
+            return self._prepare(source)
         except RacError as error:
             return error
 
@@ -57,12 +61,12 @@ def _is_large_file(source: object) -> bool:
 
 
 def decoded_groups(
-    sources: Iterable[ImageSource], preprocessing: Preprocessing, most: int, threads: int
-) -> Generator[list[Decoded], None, None]:
+    sources: Iterable[Any], prepare: Callable[[Any], Ready], most: int, threads: int
+) -> Generator[list[Ready | RacError], None, None]:
     """In order, whatever is ready each time: single frames from a camera, and full groups from a folder."""
-    reader = _Reader(sources, preprocessing, most, threads)
+    reader = _Reader(sources, prepare, most, threads)
     reader.start()
-    queue, group = reader.queue, list[Decoded]()
+    queue, group = reader.queue, list[Ready | RacError]()
     try:
         while True:
             if group and (len(group) == most or queue.empty()):
@@ -70,14 +74,14 @@ def decoded_groups(
                 group = []
             item = queue.get()
             if group and (
-                item is None or isinstance(item, tuple) or (isinstance(item, Future) and not item.done())
+                item is None or isinstance(item, _Raised) or (isinstance(item, Future) and not item.done())
             ):
                 yield group
                 group = []
             if item is None:
                 return
-            if isinstance(item, tuple):
-                raise item[0]
+            if isinstance(item, _Raised):
+                raise item.error
             group.append(item.result() if isinstance(item, Future) else item)
     finally:
         reader.unwanted = True

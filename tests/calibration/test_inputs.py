@@ -92,31 +92,39 @@ def test_samples_that_are_not_an_image_and_a_label_are_refused(sample, cause):
 
 
 def test_a_zoo_s_model_needs_no_options_after_training_and_may_have_one_logit(data, tmp_path):
-    two = {s: [x for x in labelled_files(data / f) if x[1] in (1, 9)] for s, f in (("train", "train"), ("val", "test"))}
+    two = {
+        s: [x for x in labelled_files(data / f) if x[1] in (1, 9)]
+        for s, f in (("train", "train"), ("val", "test"))
+    }
     photos, weights = as_folders(two, tmp_path / "photos"), tmp_path / "w.safetensors"
     recipe = ["--from-scratch", "--size", 32, "--epochs", 4, "--batch", 16, "--learning-rate", 0.02]
     succeeds(train, "--model", "timm:test_resnet", *recipe, "--data", photos, "-o", weights)
     succeeds(main, "--weights", weights, "--data", photos, *QUICK, "-o", tmp_path / "run")
     run = Run.load(tmp_path / "run")
     assert (run.manifest.classes, run.comparison.images) == (("bag", "trouser"), 230)
-    assert run.manifest.preprocessing.interpolation == "bicubic"
+    assert run.manifest.preprocessing.crop == timm.get_pretrained_cfg("test_resnet").crop_pct < 1
 
     load_weights(model := timm.create_model("test_resnet", num_classes=2), weights)
     state = model.state_dict()
-    torch.save(state | {name: state[name].diff(dim=0) for name in ("fc.weight", "fc.bias")}, tmp_path / "one.pt")
+    torch.save(
+        state | {name: state[name].diff(dim=0) for name in ("fc.weight", "fc.bias")}, tmp_path / "one.pt"
+    )
     source = ["--model", "timm:test_resnet", "--weights", tmp_path / "one.pt", "--size", 32]
     succeeds(main, *source, "--data", photos, *QUICK, "-o", tmp_path / "run")
     assert Run.load(tmp_path / "run").comparison.whole.accuracy > 90
 
 
 @pytest.mark.parametrize(
-    "policy", [RacPolicy(k=4), AutoPolicy(Guarantees(max_accuracy_drop=5), CostProfile("MACs", 0, 1, 0), 0.05)]
+    "policy",
+    [RacPolicy(k=4), AutoPolicy(Guarantees(max_accuracy_drop=5), CostProfile("MACs", 0, 1, 0), 0.05)],
 )
 def test_a_thousand_classes(policy, tmp_path):
     """Each class is a pattern with noise, and the model's head holds each pattern's features."""
     torch.manual_seed(0)
     patterns = torch.randint(40, 215, (1000, 8, 8, 3))
-    body = nn.Sequential(nn.Conv2d(3, 96, 3, padding=1), nn.ReLU(), nn.Conv2d(96, 4, 3, padding=1), nn.Flatten())
+    body = nn.Sequential(
+        nn.Conv2d(3, 96, 3, padding=1), nn.ReLU(), nn.Conv2d(96, 4, 3, padding=1), nn.Flatten()
+    )
     head = nn.Linear(256, 1000)
     with torch.no_grad():
         features = body((patterns.permute(0, 3, 1, 2) / 255 - 0.5) / 0.25)

@@ -165,7 +165,7 @@ def test_bindings_newer_than_the_driver_are_named(simulation, bundle):
 
 def test_an_interrupted_call_leaves_nothing_for_the_next(simulation, bundle, images, expected, monkeypatch):
     with simulation.running(), simulated(bundle, max_batch=4) as classifier:
-        executor, steps = classifier._scheduler.executor, iter(range(5))
+        executor, steps = classifier._session.scheduler.executor, iter(range(5))
         finish = executor.finish
         with monkeypatch.context() as patch, pytest.raises(StopIteration):
             patch.setattr(executor, "finish", lambda: (next(steps), finish())[1])
@@ -208,7 +208,8 @@ def test_arrays_that_would_be_misread_are_refused(simulation, bundle):
         for classifier, array, stream, cause in (
             (gpu, on_device(address, shape), None, "autoprimaryctx"),
             (gpu, on_device(address, shape, typestr="<f4"), None, "must be uint8"),
-            (gpu, on_device(address, (2, 3, 16, 16)), None, r"\(N, 16, 16, 3\)"),
+            (gpu, on_device(address, (2, 3, 16, 16)), None, r"\(height, width, 3\)"),
+            (gpu, on_device(12345, shape), None, "not CUDA's memory"),
             (gpu, on_device(address, shape, strides=(768, 48, 3, -1)), None, "contiguous"),
             (gpu, on_device(address, shape), "default", "CUDA stream"),
             (cpu, on_device(address, shape), None, "on a GPU"),

@@ -29,10 +29,14 @@ signal.setitimer(signal.ITIMER_PROF, 1)
 
 def huge_photo(folder):
     def chunk(kind, content):
-        return struct.pack(">I", len(content)) + kind + content + struct.pack(">I", zlib.crc32(kind + content))
+        return (
+            struct.pack(">I", len(content)) + kind + content + struct.pack(">I", zlib.crc32(kind + content))
+        )
 
     header = chunk(b"IHDR", struct.pack(">IIBBBBB", 17_000, 17_000, 8, 2, 0, 0, 0))
-    (folder / "huge.png").write_bytes(b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", zlib.compress(bytes(999))))
+    (folder / "huge.png").write_bytes(
+        b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", zlib.compress(bytes(999)))
+    )
     return "run", BUNDLE, folder / "huge.png", "--threads", 1
 
 
@@ -95,7 +99,9 @@ def huge_arrays(folder):
 )
 def test_input_past_a_limit_is_refused_at_once(tmp_path, make, cause):
     line = [sys.executable, "-c", CAPPED, *map(str, make(tmp_path))]
-    result = subprocess.run(line, capture_output=True, text=True, env=os.environ | {"ORT_DISABLE_TELEMETRY": "1"})
+    result = subprocess.run(
+        line, capture_output=True, text=True, env=os.environ | {"ORT_DISABLE_TELEMETRY": "1"}
+    )
     assert result.returncode in (1, 2), result.stderr
     (message,) = result.stderr.splitlines()
     assert cause in message

@@ -127,6 +127,8 @@ class SimulatedDriver:
 
     def cuPointerGetAttribute(self, out, attribute, address, *_):
         assert low(attribute) == bindings.CUpointer_attribute.CU_POINTER_ATTRIBUTE_CONTEXT
+        if not any(at <= address < at + len(block) for at, block in self.blocks.items()):
+            raise Refused("INVALID_VALUE")
         put(out, PRIMARY + 16 * (self.block_of(address) in self.foreign))
 
     def cuMemAlloc(self, out, size, *_):

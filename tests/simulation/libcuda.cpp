@@ -8,6 +8,7 @@ static unsigned long long simulated_clock() { return ticks += 1000; }
 #define __global__
 #define __device__
 #include "branches.cu"
+#include "frames.cu"
 #include "rows.cu"
 
 extern "C" {

@@ -18,7 +18,7 @@ from rac_runtime.plan import Part
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 _CUDA = "CUDAExecutionProvider"
-_ERRORS_ONLY = 3
+_FATAL_ONLY = 4  # it raises its errors too, and a host program's streams are not ours to write to
 _BYTES = {"tensor(float)": 4, "tensor(float16)": 2}
 
 
@@ -29,7 +29,7 @@ class OnnxRuntimeEngine:
     def __init__(self, bundle: Bundle, part: Part, placement: Placement) -> None:
         ort = require("onnxruntime")
         options = ort.SessionOptions()
-        options.log_severity_level = _ERRORS_ONLY
+        options.log_severity_level = _FATAL_ONLY
         options.intra_op_num_threads = placement.threads
         if not placement.alone:
             # Each part has a pool of its own; one left spinning takes cores from the next part.

@@ -1,39 +1,27 @@
-"""Images that are on the GPU already, as PyCUDA, CuPy and PyTorch describe them."""
+"""Images that are on the GPU already, and frames there on their way to being the model's input."""
 
-import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from itertools import pairwise
 
-from rac_runtime.errors import RacError
+import numpy as np
 
+from rac_runtime.frames import Frame
+from rac_runtime.gpu.device import CudaDevice
+from rac_runtime.gpu.kernels import Kernels
+from rac_runtime.images import Preprocessing
 
-class CudaArray(Protocol):
-    @property
-    def __cuda_array_interface__(self) -> dict[str, Any]: ...
+# As `Source` in frames.cu.
+_SOURCE = np.dtype("2u8, 2i4, 2i4, i4, 3i4, 4f4, 6f4")
 
 
 @dataclass(frozen=True)
 class DeviceImages:
+    """Preprocessed, and ready for work on the main stream."""
+
     address: int
     count: int
     row_bytes: int
-    stream: int | None
-    """Where they are being written, if that is known."""
-
-    @classmethod
-    def of(cls, array: CudaArray, shape: tuple[int, int, int], stream: object) -> "DeviceImages":
-        interface = array.__cuda_array_interface__
-        given = tuple(map(int, interface["shape"]))
-        if interface["typestr"][1:] != "u1" or given[-3:] != shape or len(given) > 4:
-            raise RacError(
-                f"images on the GPU must be uint8 RGB with shape {shape} or (N, {str(shape)[1:]}; "
-                f"this array is {interface['typestr']} with shape {given}"
-            )
-        strides = interface.get("strides") or ()
-        if any(given[i] > 1 and stride != math.prod(given[i + 1 :]) for i, stride in enumerate(strides)):
-            raise RacError("images on the GPU must be contiguous: copy this array first")
-        handle = interface.get("stream") if stream is None else _handle(stream)
-        return cls(int(interface["data"][0]), math.prod(given[:-3]), math.prod(shape), handle)
 
     def __len__(self) -> int:
         return self.count
@@ -43,12 +31,43 @@ class DeviceImages:
         return replace(self, address=self.address + chosen.start * self.row_bytes, count=len(chosen))
 
 
-def _handle(stream: Any) -> int:
-    if hasattr(stream, "__cuda_stream__"):
-        return int(stream.__cuda_stream__()[1])
-    for attribute in ("handle", "cuda_stream", "ptr"):  # PyCUDA, PyTorch, CuPy
-        if hasattr(stream, attribute):
-            return int(getattr(stream, attribute))
-    if isinstance(stream, str | float) or not hasattr(stream, "__int__"):
-        raise RacError(f"the stream must be a CUDA stream or its handle, not {type(stream).__name__}")
-    return int(stream)
+def as_they_lie(frames: Sequence[Frame], preprocessing: Preprocessing) -> DeviceImages | None:
+    """Where they are the model's input already, one after another."""
+    size = frames[0].span
+    packed = all(after.address == before.address + size for before, after in pairwise(frames))
+    fit = packed and all(frame.fits(preprocessing) for frame in frames)
+    return DeviceImages(frames[0].address, len(frames), size) if fit else None
+
+
+class Resizer:
+    """What `Frame.pixels` does, for up to `most` frames at a time."""
+
+    def __init__(self, device: CudaDevice, stream: int, preprocessing: Preprocessing, most: int) -> None:
+        self._kernels, self._stream, self._preprocessing = Kernels(device, "frames"), stream, preprocessing
+        self._row_bytes = 3 * preprocessing.height * preprocessing.width
+        self._sources = device.pinned((most, _SOURCE.itemsize), np.uint8).view(_SOURCE)[:, 0]
+        self._images = device.allocate(most * self._row_bytes, stream)
+
+    def resized(self, frames: Sequence[Frame]) -> DeviceImages:
+        """The earlier ones must have been classified, since their buffers are used again."""
+        pixels = self._preprocessing
+        for row, frame in enumerate(frames):
+            step, channels, colours = frame.format
+            self._sources[row] = (
+                (frame.address, frame.chroma if colours else 0),
+                (frame.stride, frame.chroma_stride),
+                (frame.width, frame.height),
+                step,
+                channels,
+                pixels.box(frame.height, frame.width),
+                colours or (0,) * 6,
+            )
+        arguments = (
+            self._images,
+            self._sources.ctypes.data,
+            pixels.width,
+            pixels.height,
+            int(pixels.interpolation == "bicubic"),
+        )
+        self._kernels.per_pixel("resize_frames", self._stream, len(frames), self._row_bytes // 3, *arguments)
+        return DeviceImages(self._images, len(frames), self._row_bytes)

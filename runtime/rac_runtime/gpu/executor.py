@@ -1,5 +1,6 @@
 """A plan on the GPU. Only images go up, and only verdicts come down."""
 
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -7,15 +8,16 @@ from numpy.typing import NDArray
 
 from rac_runtime.bundle import Bundle
 from rac_runtime.engines.base import EngineFactory
-from rac_runtime.errors import RacError, log
-from rac_runtime.gpu.arrays import DeviceImages
+from rac_runtime.errors import BadArgument, RacError, log
+from rac_runtime.frames import Frame
+from rac_runtime.gpu.arrays import DeviceImages, Resizer, as_they_lie
 from rac_runtime.gpu.device import CudaDevice
 from rac_runtime.gpu.graphs import Recorder
 from rac_runtime.gpu.kernels import Kernels
 from rac_runtime.gpu.pooled import DEPTH, PooledPath
 from rac_runtime.gpu.single import SinglePath
 from rac_runtime.gpu.stages import Stages
-from rac_runtime.images import Pixels
+from rac_runtime.images import Pixels, Preprocessing
 from rac_runtime.plan import Plan
 
 SCHEDULES = ("conditional", "stages", "streams")
@@ -32,6 +34,7 @@ class GpuExecutor:
             raise RacError(f"the schedule must be one of {', '.join(SCHEDULES)}, not {schedule!r}")
         # A graph freezes shapes, so a batch is padded to the next of these sizes.
         batches = sorted({min(1 << power, max_batch) for power in range(max_batch.bit_length() + 1)})
+        self._resizer: Resizer | None = None
         self._device = device = CudaDevice()
         try:
             with device:
@@ -73,17 +76,40 @@ class GpuExecutor:
             word = int(np.float32(value).view(np.uint32))
             device.write_word(self._stages.addresses[name], word, self._stages.main)
 
-    def accept(self, images: DeviceImages) -> None:
+    def prepared(self, frames: Sequence[Frame], preprocessing: Preprocessing) -> Iterator[DeviceImages]:
+        """The frames as the model's input, after whatever writes them. Run each before taking the next."""
+        main, most, images = self._stages.main, max(self._stages.batches), as_they_lie(frames, preprocessing)
         with self._device as device:
-            attribute = device.driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_CONTEXT
-            owner = int(device.call("cuPointerGetAttribute", attribute, images.address))
-            if owner not in (0, int(device.context)):  # memory from a pool has no context
-                raise RacError(
+            for frame in frames[:: max(1, len(frames) - 1)] if images else frames:
+                self._check_readable(frame)
+            for stream in {frame.stream for frame in frames}:
+                device.record(self._written, stream)
+                device.wait(main, self._written)
+        if images:
+            yield images
+            return
+        for start in range(0, len(frames), most):
+            with self._device as device:
+                self._resizer = self._resizer or Resizer(device, main, preprocessing, most)
+                images = self._resizer.resized(frames[start : start + most])
+            yield images
+
+    def _check_readable(self, frame: Frame) -> None:
+        """A kernel that read outside its memory would spoil the context for the whole program."""
+        device, addresses = self._device, [frame.address, frame.address + frame.span - 1]
+        if frame.format.colours:
+            last = frame.chroma + frame.chroma_stride * (frame.height // 2 - 1) + frame.width - 1
+            addresses += [frame.chroma, last]
+        attribute = device.driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_CONTEXT
+        for address in addresses:
+            status, owner = device.driver.cuPointerGetAttribute(attribute, address)
+            if status:
+                raise BadArgument(f"this frame reaches {address:#x}, which is not CUDA's memory")
+            if int(owner) not in (0, int(device.context)):  # memory from a pool has no context
+                raise BadArgument(
                     "the images are not in the first GPU's primary context: "
                     "with PyCUDA, import pycuda.autoprimaryctx in place of pycuda.autoinit"
                 )
-            device.record(self._written, images.stream)
-            device.wait(self._stages.main, self._written)
 
     def run_one(self, image: Pixels | DeviceImages) -> tuple[list[float], int]:
         with self._device:

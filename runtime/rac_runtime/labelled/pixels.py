@@ -30,7 +30,7 @@ def readable(
             labels.append(label)
             yield source
 
-    with closing(decoded_groups(sources(), preprocessing, _AHEAD, available_cores())) as groups:
+    with closing(decoded_groups(sources(), preprocessing.prepare, _AHEAD, available_cores())) as groups:
         for decoded in chain.from_iterable(groups):
             label = labels.popleft()
             if isinstance(decoded, UnreadableImage):

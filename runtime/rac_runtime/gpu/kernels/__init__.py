@@ -25,6 +25,9 @@ class Kernels:
         blocks = -(-row_bytes // _BYTES_PER_BLOCK)
         self._launch(name, (blocks, rows, 1, _THREADS, 1, 1), stream, arguments)
 
+    def per_pixel(self, name: str, stream: int, images: int, pixels: int, *arguments: int) -> None:
+        self._launch(name, (-(-pixels // _THREADS), images, 1, _THREADS, 1, 1), stream, arguments)
+
     def _launch(self, name: str, shape: tuple[int, ...], stream: int, arguments: tuple[int, ...]) -> None:
         if name not in self._functions:
             self._functions[name] = self._device.call("cuModuleGetFunction", self._module, name.encode())
