@@ -59,11 +59,8 @@ def train_pool(job: Job, minutes: float | None) -> Pool:
     log.info("Running the trunk on the images")
     unseen = Features(job, "validation", [job.validation, job.frames], taps, logits=True)
     budget = Budget(minutes, job)
-    taught, seconds = (
-        job.training[: _MAX_TEACHER_SCORES // len(job.classes)],
-        budget.take(_TEACHER_SHARE).most_seconds,
-    )
-    seen = Features(job, "training", [taught], taps, logits=True, kept=_BANK_IMAGES, seconds=seconds)
+    taught, allowance = job.training[: _MAX_TEACHER_SCORES // len(job.classes)], budget.take(_TEACHER_SHARE)
+    seen = Features(job, "training", [taught], taps, logits=True, kept=_BANK_IMAGES, allowance=allowance)
     if broken := sum(int((~features.logits.isfinite().all(1)).sum()) for features in (seen, unseen)):
         raise RacError(
             f"the model's scores are not finite on {broken} images, such as blank ones: remove them"

@@ -13,11 +13,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rac_calibration.policy import Job, trunk_batches
+from rac_calibration.teaching import Allowance
 from rac_calibration.trunk import Layer
 from rac_training.rows import RowFile
 from rac_training.stored_images import StoredImages
 
 _HALF_MAX = torch.finfo(torch.float16).max
+_UNLIMITED = Allowance(math.inf, math.inf)
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ class FeatureFile:
 class Features:
     """The maps at some taps, and the trunk's logits if asked for.
 
-    Maps are kept for the first `kept` images. The pass ends early once it has taken `seconds`.
+    Maps are kept for the first `kept` images. The pass ends early once it has used its time.
     """
 
     def __init__(
@@ -74,9 +76,9 @@ class Features:
         *,
         logits: bool,
         kept: float = math.inf,
-        seconds: float = math.inf,
+        allowance: Allowance = _UNLIMITED,
     ) -> None:
-        trunk, step = job.trunk, (name, taps, logits, kept)
+        trunk, step = job.trunk, (name, taps, logits, kept, allowance.planned_macs)
         folder = job.progress.path(*step)
         self.files = {tap: FeatureFile(folder / str(index), tap) for index, tap in enumerate(taps)}
 
@@ -86,7 +88,7 @@ class Features:
             graph = trunk.tapped([tap.layer for tap in taps], logits)
             scores = RowFile(folder / "logits", trunk.graph.structure.specs[trunk.logits].shape, np.float32)
             scores.flush()  # so that the file is there even if it stays empty
-            deadline = time.monotonic() + seconds
+            deadline = time.monotonic() + allowance.most_seconds
             for images in (batch for each in sets for batch in trunk_batches(each, f"{name} features")):
                 outputs = graph(images)
                 for file, maps in zip(self.files.values(), outputs, strict=False):

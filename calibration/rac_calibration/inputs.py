@@ -20,6 +20,8 @@ from rac_training.options import MODELS, as_options, complete, given_pixels, kno
 from rac_training.weights import OtherHead, TrainingRecord, load_weights, read_record
 from rac_training.zoos import carried_preprocessing
 
+_HELD_OUT = Path("held-out")
+
 
 def calibrate_files(
     output: Path,
@@ -105,10 +107,17 @@ def _split(
     """A test split is never taken unasked, since it should stay fit to report on."""
     samples = labelled.samples(classes)
     training, reserved = holdout.split(samples, record.held_out) if record else (samples, [])
-    if val is not None:
+    vouched = record is not None and val == _HELD_OUT and not val.exists()
+    if val is not None and not vouched:
         return training, read_labelled(val, ["val", "test"]).samples(classes)
+    doubtful = record is not None and record.from_own_weights and not vouched
     if own := splits_of(data).get("val"):
-        return training, reserved + own().samples(classes)
+        return training, ([] if doubtful else reserved) + own().samples(classes)
+    if doubtful:
+        raise RacError(
+            "these weights started from your own, which may have seen the images that rac-train held out: "
+            "give --val with new images, or `--val held-out` if they were new"
+        )
     if record is None:
         raise RacError(
             f"--val is required, with images that the model never trained on: {holdout.WHY_HELD_OUT}"

@@ -3,6 +3,7 @@
 import math
 import shlex
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -73,9 +74,13 @@ class Sanity:
         self._model, self._given, self._samples = model, preprocessing, samples
         self._images = images[: min(_MOST_IMAGES, max(_IMAGES, _IMAGES_PER_CLASS * images.class_count))]
 
+    @cached_property
+    def _probabilities(self) -> bool:
+        return Scores(self._model, self._given, self._images.class_count).gives_probabilities()
+
     def check(self, trunk: Trunk, expected: float | None) -> None:
         """A model that reaches the `expected` percentage is not questioned."""
-        labels, chance = self._images.labels, 1 / self._images.class_count
+        labels = self._images.labels
         logits = outputs_of(trunk.graph, trunk_batches(self._images, "checking the model"))
         right = logits.argmax(1) == labels
         accuracy = float(right.double().mean())
@@ -92,11 +97,15 @@ class Sanity:
         ):
             return
         finding = f"the model gets {accuracy:.0%} of the validation images right"
-        cause = misordered(confusion_matrix(labels, logits), self._samples.classes)
-        if cause := cause or self._better_preprocessing(right[:_IMAGES]):
+        confusion = confusion_matrix(labels, logits)
+        if cause := misordered(confusion, self._samples.classes) or self._better_preprocessing(
+            right[:_IMAGES]
+        ):
             way_out = f" (if all is as you meant, give --expect-accuracy {100 * accuracy:.0f})"
             raise RacError(f"{finding}, {cause}{way_out * (expected is None)}")
-        if expected is not None or accuracy < chance + 0.15 * (1 - chance):
+        # Guessing as often as the model does: one that always names the commonest class scores just that.
+        chance = float(confusion.sum(0).double() @ confusion.sum(1).double()) / len(labels) ** 2
+        if expected is not None or (chance < 1 and accuracy < chance + 0.15 * (1 - chance)):
             beside = f"guessing gets {chance:.0%}" if expected is None else f"you expect {expected:g}%"
             raise RacError(
                 f"{finding}, and {beside}: check the weights, the class order, and the size, mean and std"
@@ -154,7 +163,12 @@ class Sanity:
             images = self._images[batch]
             pixels = np.stack([other.prepare(self._samples[index][0]) for index in images.origins.tolist()])
             with torch.no_grad():
-                right += int((as_logits(network(torch.from_numpy(pixels))).argmax(1) == images.labels).sum())
+                right += int(
+                    (
+                        as_logits(network(torch.from_numpy(pixels)), self._probabilities).argmax(1)
+                        == images.labels
+                    ).sum()
+                )
         return right
 
 

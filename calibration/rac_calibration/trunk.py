@@ -15,7 +15,7 @@ from rac_calibration.graph import Graph, Node, Ref
 from rac_calibration.health import guarded, is_health
 from rac_runtime import Preprocessing, RacError
 from rac_runtime.plan import IMAGES, TensorSpec
-from rac_training.scores import TWO_FROM_ONE, Scores
+from rac_training.scores import TWO_FROM_ONE, Scores, as_logits
 
 ACTIVATIONS = frozenset(
     "relu relu6 hardtanh leaky_relu elu selu celu gelu silu hardswish mish prelu _prelu_kernel tanh".split()
@@ -111,7 +111,20 @@ def capture_trunk(model: nn.Module, preprocessing: Preprocessing, class_count: i
         raise RacError(
             "the captured graph disagrees with the model: forward must be deterministic in eval mode"
         )
-    return Trunk(guarded(_with_two_logits(_ending_in_logits(graph))))
+    plain = _ending_in_logits(graph)
+    if (
+        plain is graph and network.gives_probabilities()
+    ):  # made in some other way, such as a mean of softmaxes
+        graph = capture(
+            nn.Sequential(network, _Logits()), {IMAGES: graph.structure.specs[IMAGES]}, ["logits"]
+        )
+        return Trunk(guarded(graph))
+    return Trunk(guarded(_with_two_logits(plain)))
+
+
+class _Logits(nn.Module):
+    def forward(self, probabilities: Tensor) -> Tensor:
+        return as_logits(probabilities, probabilities=True)
 
 
 def float_copy(model: nn.Module) -> nn.Module:

@@ -20,6 +20,8 @@ static PyObject *functions[FUNCTIONS]; /* guarded by the GIL */
 static pthread_once_t once = PTHREAD_ONCE_INIT;
 static pthread_key_t own_state;
 static const char *start_failure;
+static bool own_python;
+static _Atomic bool shut_down; /* for good: our objects die with the Python that made them */
 static _Thread_local char last_error[LINE], last_warning[LINE];
 
 static rac_status fail(rac_status status, const char *prefix, const char *message) {
@@ -27,8 +29,12 @@ static rac_status fail(rac_status status, const char *prefix, const char *messag
     return status;
 }
 
+static void note_shutdown(void) { shut_down = true; }
+
 static void forget_thread(void *state) {
-    if (!Py_IsInitialized()) return;
+    if (shut_down || !Py_IsInitialized()) return;
+    int before;
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &before);
     PyEval_RestoreThread(state);
     PyThreadState_Clear(state);
     PyThreadState_DeleteCurrent();
@@ -67,20 +73,24 @@ static void start(void) {
         start_failure = status.err_msg ? status.err_msg : "it asked to exit";
         return;
     }
+    own_python = true;
     keep_to_itself();
     PyEval_SaveThread();
 }
 
-/* A host's own Python may not know our environment. */
+/* A Python of our own takes our packages first, wherever pip put them. A host's takes them last, if at all. */
 static PyObject *import_embedding(void) {
-    PyObject *module = PyImport_ImportModule("rac_runtime.embedding");
-    if (module || !PyErr_ExceptionMatches(PyExc_ImportError)) return module;
+    PyObject *module = own_python ? NULL : PyImport_ImportModule("rac_runtime.embedding");
+    if (module || (!own_python && !PyErr_ExceptionMatches(PyExc_ImportError))) return module;
     PyErr_Clear();
-    PyObject *site = PyImport_ImportModule("site");
-    PyObject *added = site ? PyObject_CallMethod(site, "addsitedir", "N", PyUnicode_DecodeFSDefault(RAC_SITE)) : NULL;
+    PyObject *folder = PyUnicode_DecodeFSDefault(RAC_SITE), *path = PySys_GetObject("path");
+    if (folder && path && own_python && !PySequence_Contains(path, folder)) PyList_Insert(path, 0, folder);
+    PyObject *site = PyErr_Occurred() ? NULL : PyImport_ImportModule("site");
+    PyObject *added = site ? PyObject_CallMethod(site, "addsitedir", "O", folder) : NULL;
     module = added ? PyImport_ImportModule("rac_runtime.embedding") : NULL;
     Py_XDECREF(added);
     Py_XDECREF(site);
+    Py_XDECREF(folder);
     return module;
 }
 
@@ -89,9 +99,16 @@ static bool load_functions(void) {
     PyObject *checked = module ? PyObject_CallMethod(module, "check_abi", "i", RAC_ABI) : NULL;
     for (int i = 0; checked && i < FUNCTIONS && !PyErr_Occurred(); ++i)
         if (!functions[i]) functions[i] = PyObject_GetAttrString(module, names[i]);
+    if (checked) Py_AtExit(note_shutdown);
     Py_XDECREF(checked);
     Py_XDECREF(module);
     return !PyErr_Occurred();
+}
+
+static int raise_again(void *error) {
+    PyErr_SetObject((PyObject *)Py_TYPE(error), error);
+    Py_DECREF(error);
+    return -1;
 }
 
 static rac_status take_exception(void) {
@@ -105,7 +122,9 @@ static rac_status take_exception(void) {
     else if (!text || !PyArg_ParseTuple(text, "iy", &status, &message)) status = RAC_INTERNAL;
     fail(status, status == RAC_NO_PYTHON ? "rac-edge does not load: " : "", message ? message : "no memory is left");
     PyErr_Clear();
-    if (PyErr_GivenExceptionMatches(type, PyExc_KeyboardInterrupt)) PyErr_SetInterrupt(); /* it was the host's */
+    /* A Python host's signal handler raised it, to stop the program. */
+    if (!own_python && !PyErr_GivenExceptionMatches(type, PyExc_Exception) && !Py_AddPendingCall(raise_again, error))
+        Py_INCREF(error);
     Py_XDECREF(text);
     Py_XDECREF(type);
     Py_XDECREF(error);
@@ -126,10 +145,10 @@ static rac_status call_holding_the_gil(enum function function, size_t count, con
     return RAC_OK;
 }
 
-static rac_status call(enum function function, size_t count, const uint64_t *values) {
+static rac_status call_python(enum function function, size_t count, const uint64_t *values) {
     pthread_once(&once, start);
     if (start_failure) return fail(RAC_NO_PYTHON, "Python cannot start: ", start_failure);
-    if (!Py_IsInitialized()) return fail(RAC_NO_PYTHON, "", "the host has shut its Python down");
+    if (shut_down || !Py_IsInitialized()) return fail(RAC_NO_PYTHON, "", "the host has shut its Python down");
     if (!PyGILState_GetThisThreadState()) {
         /* A thread keeps its state until it ends, since making one takes longer than a small model does. */
         PyGILState_Ensure();
@@ -141,6 +160,15 @@ static rac_status call(enum function function, size_t count, const uint64_t *val
     rac_status status = call_holding_the_gil(function, count, values);
     PyErr_Restore(type, error, traceback);
     PyGILState_Release(gil);
+    return status;
+}
+
+/* A thread that was cancelled inside Python would keep its locks for ever. */
+static rac_status call(enum function function, size_t count, const uint64_t *values) {
+    int before;
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &before);
+    rac_status status = call_python(function, count, values);
+    pthread_setcancelstate(before, &before);
     return status;
 }
 

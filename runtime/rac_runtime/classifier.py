@@ -1,5 +1,6 @@
 """The public way to run a bundle."""
 
+import atexit
 import os
 import threading
 import weakref
@@ -18,7 +19,7 @@ from rac_runtime.bundle import Precision
 from rac_runtime.counters import Counters, Tally
 from rac_runtime.cpu import available_cores
 from rac_runtime.errors import BadArgument, RacError
-from rac_runtime.frames import Frame
+from rac_runtime.frames import Frame, format_named
 from rac_runtime.images import Pixels, Preprocessing, check_pixels
 from rac_runtime.interchange import frames_of, is_on_gpu, on_host, stream_handle
 from rac_runtime.plan import Decision, OperatingPoint, Result
@@ -60,6 +61,7 @@ class Classifier:
         self._session = Session(bundle, self._options, point, thresholds or {})
         self._retired = weakref.WeakSet[Session]()
         self._lock, self._tally = threading.Lock(), Tally(len(self._session.plan.stages))
+        _all.add(self)
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -103,16 +105,19 @@ class Classifier:
         result is written to the start of the arrays in `out`, if that is given.
         """
         began, session = perf_counter(), self._session
-        if type(images) is Frame and not images.on_gpu:
+        if type(images) is Frame and not images.on_gpu and format is None:
             result = self._run(session, images.pixels(session.preprocessing)[None], began)
         elif (
             format is None and (array := on_host(images)) is not None and _fits(array, session.preprocessing)
         ):
             result = self._run(session, array[None] if array.ndim == 3 else array, began)
         else:
-            items = _items(images, format, stream_handle(stream))
+            items, lasting = (
+                _items(images, format, stream_handle(stream)),
+                isinstance(images, Sequence) or is_on_gpu(images),
+            )
             nothing = np.empty((0, *session.preprocessing.shape), np.uint8)
-            results = [self._run(session, batch) for batch in _batches(session, items)]
+            results = [self._run(session, batch) for batch in _batches(session, items, lasting)]
             result = Result.join(results or [self._run(session, nothing)])
             with self._lock:
                 self._tally.add_call(perf_counter() - began)
@@ -185,13 +190,15 @@ class Classifier:
 
         If it fails, the old bundle stays. Labels must keep their meaning, so classes may only be added.
         """
-        classes, point = _open(self._session).classes, point or self._point
-        new = Session(bundle, self._options, point, {})
+        classes, first = _open(self._session).classes, point or self._point
+        new = Session(bundle, self._options, first, {})
         try:
             if new.classes[: len(classes)] != classes:
                 raise RacError(f"bundle {bundle} gives the labels other classes: open it as a new classifier")
             new.warm_up()
             with self._lock:
+                if (point := point or self._point) and point != first:  # it was set during the load
+                    new.set(new.thresholds_at(point))
                 old, self._session, self._point = _open(self._session), new, point
                 self._retired.add(old)
                 self._tally.widen(len(new.plan.stages))
@@ -235,6 +242,20 @@ class Classifier:
         return result
 
 
+_all = weakref.WeakSet[Classifier]()
+
+
+@atexit.register
+def _close_all() -> None:
+    """Python stops a daemon thread wherever it is, and inside an engine that aborts the process."""
+    for classifier in list(_all):
+        classifier.close()
+
+
+if hasattr(os, "register_at_fork"):  # a child must not wait for a lock that its parent's thread held
+    os.register_at_fork(after_in_child=_all.clear)
+
+
 def _open(session: Session) -> Session:
     if not session.close.alive:
         raise RacError("this classifier is closed")
@@ -258,6 +279,8 @@ def _items(images: Any, format: str | None, stream: int | None) -> Iterator[Any]
 def _as_items(image: Any, format: str | None, stream: int | None) -> Sequence[Any]:
     """Frames, or whatever `Preprocessing.prepare` takes."""
     if isinstance(image, Frame):
+        if format and format_named(format) is not image.format:
+            raise BadArgument(f"this frame is not in {format}: a Frame takes its format when it is made")
         if stream is not None and image.on_gpu:
             image = copy(image)
             image.stream = stream
@@ -273,10 +296,11 @@ def _prepared(session: Session, item: Any) -> Pixels:
     return item.pixels(preprocessing).copy() if isinstance(item, Frame) else preprocessing.prepare(item)
 
 
-def _batches(session: Session, items: Iterable[Any]) -> Iterator[Pixels | list[Frame]]:
+def _batches(session: Session, items: Iterable[Any], lasting: bool) -> Iterator[Pixels | list[Frame]]:
+    """Frames on the GPU that are not `lasting` run one by one, before their source refills a buffer."""
     for on_gpu, alike in groupby(items, lambda item: isinstance(item, Frame) and item.on_gpu):
         if on_gpu:
-            yield from batched(alike, session.group)
+            yield from batched(alike, session.group if lasting else 1)
         else:
             yield from map(np.stack, batched(map(partial(_prepared, session), alike), session.group))
 

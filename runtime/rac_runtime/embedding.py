@@ -86,7 +86,7 @@ def classify(handle: int, frames: int, count: int, results: int) -> None:
         _RESULT.pack_into(target, 0, label.item(), stage.item(), confidence.item(), decided.item())
         return
     label, decided, confidence, stage = classifier.classify(
-        itertools.starmap(_frame, _FRAME.iter_unpack(fields))
+        [_frame(*own) for own in _FRAME.iter_unpack(fields)]
     )
     target.raw = b"".join(
         map(_RESULT.pack, *(column.tolist() for column in (label, stage, confidence, decided)))

@@ -97,6 +97,9 @@ class Frame:
         owner: object = None,
     ) -> None:
         self.format = layout = format_named(format)
+        numbers = address, width, height, stride, chroma, chroma_stride, size
+        if {*map(type, numbers)} != {int}:  # NumPy's would overflow, and OpenCV gives sizes as floats
+            address, width, height, stride, chroma, chroma_stride, size = map(_whole, numbers)
         row = width * layout.step
         self.address, self.width, self.height, self.stride = address, width, height, stride or row
         self.on_gpu, self.stream, self.owner = on_gpu, stream, owner
@@ -160,6 +163,12 @@ class Frame:
         luma = (small[..., 0] - np.float32(colours.black)) * np.float32(colours.gain)
         shifts = colours.red_by_v * v, colours.green_by_u * u + colours.green_by_v * v, colours.blue_by_u * u
         return np.stack([luma + shift + 0.5 for shift in shifts], 2).clip(0, 255).astype(np.uint8)
+
+
+def _whole(number: float) -> int:
+    if number % 1:
+        raise BadArgument(f"a frame's sizes and addresses must be whole numbers, not {number}")
+    return int(number)
 
 
 def _memory(address: int, size: int) -> Any:

@@ -97,11 +97,11 @@ def decode(source: object, enough: float = MAX_PIXELS) -> Image.Image:
     """An upright 8-bit RGB image from a path or a PIL image. A file may be shrunk to sides of `enough`."""
     if not isinstance(source, str | os.PathLike | Image.Image):
         raise RacError(f"an image must be a path, a PIL image or a uint8 array, not {type(source).__name__}")
-    if not isinstance(source, Image.Image) and os.fspath(source).lower().endswith(HEIC_SUFFIXES):
-        _teach_pillow_heic()
     try:
         if isinstance(source, Image.Image):
             return _upright_rgb(_within_limit(source))
+        if os.fspath(source).lower().endswith(HEIC_SUFFIXES):
+            _teach_pillow_heic()
         with Image.open(Path(source)) as image:
             if min(_within_limit(image).size) >= 2 * enough and image.format in ("JPEG", "MPO"):
                 image.draft(None, (math.ceil(enough), math.ceil(enough)))

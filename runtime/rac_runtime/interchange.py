@@ -79,6 +79,8 @@ def frames_of(array: Any, format: str, stream: int | None = None) -> list[Frame]
         wanted = "height * 3 / 2, width" if colours else "height, width" + f", {step}" * (step > 1)
         raise BadArgument(f"a frame in {format} must have shape ({wanted}); this array is {layout.shape}")
     count, rows, width, _ = (1, *shape)[-4:]
+    if not (count and rows and width):
+        return [Frame(layout.address, width, rows, format)] if count else []  # the first is refused
     apart, stride, pixel, channel = (0, *strides)[-4:]
     if (step > 1 and channel != 1) or (width > 1 and pixel != step) or (rows > 1 and stride < width * step):
         if host is None:

@@ -74,6 +74,7 @@ class Session:
             self.thresholds: dict[str, float] = {}
             self.set(initial)
             self.close = weakref.finalize(self, opened.pop_all().close)
+            self.close.atexit = False  # that takes the classifier's lock
 
     def _batch_size(self, bundle: Bundle, asked: int | None) -> int:
         build = bundle.manifest.tensorrt

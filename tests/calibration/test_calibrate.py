@@ -81,7 +81,7 @@ def test_the_table_describes_the_stored_plan(run):
         ({"--model": "nowhere.py:net"}, "no model file"),
         ({"--model": "tests.models:Absent"}, "has no attribute 'Absent'"),
         ({"--weights": "nowhere.pt"}, "no weights file"),
-        ({"--data": "nowhere"}, "no folder nowhere"),
+        ({"--data": "nowhere"}, "no file or folder nowhere"),
         ({"--std": None}, "give --std"),
         ({"--mean": "120,120,120"}, "divide them by 255"),
         ({"--mean": "red"}, "not a list of floats"),

@@ -55,15 +55,25 @@ def test_scores_are_found_among_the_outputs_of_a_model_that_reuses_layers(pack):
 
 
 @pytest.mark.parametrize(
-    "pack", [lambda z, *_: z, lambda z, *_: z.sigmoid().squeeze(1), lambda z, *_: z.sigmoid()[:, 0]]
+    "pack",
+    [
+        lambda z, *_: z,
+        lambda z, *_: z.sigmoid().squeeze(1),
+        lambda z, *_: z.sigmoid()[:, 0],
+        lambda z, *_: torch.cat([0 * z, z], 1).softmax(1)[:, 1],
+    ],
 )
 def test_a_binary_model_s_one_output_becomes_two_logits(pack):
     model, images = scrambled(Returning(pack, classes=1)), random_images(3)
     trunk = trunk_of(model, 2)
     model.pack = lambda z, *_: z.sigmoid()[:, 0]
     torch.testing.assert_close(trunk.graph(images)[0].softmax(1)[:, 1], model(Normalise(PIXELS)(images)))
+
+
+def test_relevance_passes_a_binary_model_s_one_output():
+    trunk = trunk_of(scrambled(Returning(lambda z, *_: z.sigmoid(), classes=1)), 2)
     maps = trunk.layers[3].tensor
-    assert propagate(trunk.graph, images, torch.eye(2)[[0, 1, 1]], [maps])[maps].any()
+    assert propagate(trunk.graph, random_images(3), torch.eye(2)[[0, 1, 1]], [maps])[maps].any()
 
 
 @pytest.mark.parametrize("wrap", [nn.DataParallel, torch.compile, nn.Module.half])

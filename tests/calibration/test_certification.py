@@ -98,7 +98,7 @@ def test_few_images_leave_the_trunk_s_labels_and_say_how_many_it_takes(trunk):
     assert (points["balanced"].setting[:2], points["balanced"].certified) == (Setting()[:2], True)
     assert (points["fast"].setting.delta < 1, points["fast"].certified) == (True, False)
     message = certification.shortfalls["accuracy"]
-    assert "300 validation images certify no early exits" in message
+    assert "300 validation images certify no useful early exits" in message
     assert "more unlabelled frames" in message
 
 

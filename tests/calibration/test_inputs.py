@@ -23,7 +23,7 @@ from rac_training.datasets import Labelled
 from rac_training.weights import load_weights, read_record
 from tests.conftest import MODEL
 from tests.models import SmallNet
-from tests.support import labelled_files, succeeds
+from tests.support import error_of, labelled_files, succeeds
 
 QUICK = ["--policy", "rac", "--layers", "3,5", "-k", 8, "--delta", 0.6]
 
@@ -74,6 +74,16 @@ def test_folders_a_table_arrays_and_a_pt2_file_give_one_run(splits, weights, tmp
         runs.append(Run.load(tmp_path / "run"))
     assert runs[0].comparison.images == len(splits["val"])
     assert runs[0].comparison == runs[1].comparison == runs[2].comparison
+
+
+def test_a_slice_that_the_user_s_own_weights_may_have_seen_is_used_only_when_vouched_for(
+    weights, data, tmp_path
+):
+    source, tuned = ["--model", MODEL, "--data", data / "test"], tmp_path / "tuned.safetensors"
+    succeeds(train, *source, "--weights", weights, "--epochs", 1, "-o", tuned)
+    source += ["--weights", tuned, *QUICK, "-o", tmp_path / "run"]
+    assert "may have seen" in error_of(main, *source)
+    assert "On the 300 validation images" in succeeds(main, *source, "--val", "held-out").stdout
 
 
 def test_an_image_folder_that_lacks_a_class_is_matched_by_name(splits, tmp_path):

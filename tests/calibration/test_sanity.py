@@ -97,6 +97,19 @@ def test_a_model_that_takes_bgr_is_found_out_and_then_works():
     assert complaint(BlueOrRed(), samples[40:], samples[:40], preprocessing=replace(pixels, bgr=True)) == ""
 
 
+def test_a_model_that_always_names_the_commonest_class_is_stopped():
+    random = np.random.default_rng(0)
+    samples = [
+        (random.integers(0, 99, (8, 8, 3), np.uint8) + np.uint8([0, 0, 150]), n % 10 == 0) for n in range(200)
+    ]
+    model = nn.Sequential(nn.Flatten(), nn.Linear(192, 2))
+    model[1].weight.data[:], model[1].bias.data[:] = 0, torch.tensor([3, -3])
+    message = complaint(
+        model, samples[:100], samples[100:], preprocessing=Preprocessing(8, 8, (0.5,) * 3, (0.5,) * 3)
+    )
+    assert "gets 90% of the validation images right, and guessing gets 90%" in message
+
+
 def test_a_model_with_a_built_in_size_says_which():
     model = nn.Sequential(nn.Conv2d(1, 2, 3), nn.Flatten(), nn.Linear(2 * 26 * 26, 2))
     samples = [(np.zeros((8, 8, 3), np.uint8), 0)] * 20

@@ -61,6 +61,22 @@ static void threads(void) {
     }
 }
 
+static void *for_ever(void *unused) {
+    for (rac_result result;; pthread_testcancel()) CHECK(rac_classify(classifier, frames, &result));
+    return unused;
+}
+
+static void cancel(void) {
+    pthread_t workers[4];
+    for (int round = 0; round < 10; ++round) {
+        for (int i = 0; i < 4; ++i) pthread_create(workers + i, NULL, for_ever, NULL);
+        usleep(20000);
+        for (int i = 0; i < 4; ++i) pthread_cancel(workers[i]);
+        for (int i = 0; i < 4; ++i) pthread_join(workers[i], NULL);
+    }
+    puts("joined");
+}
+
 static void counters(void) {
     rac_counters c;
     int32_t classes;
@@ -158,6 +174,7 @@ int main(int words, char **word) {
     if (!strcmp(word[1], "single")) print(one_by_one(NULL));
     if (!strcmp(word[1], "batch")) batch();
     if (!strcmp(word[1], "threads")) threads();
+    if (!strcmp(word[1], "cancel")) cancel();
     if (!strcmp(word[1], "counters")) counters();
     if (!strcmp(word[1], "errors")) errors();
     if (!strcmp(word[1], "warning")) puts(rac_last_warning());

@@ -73,7 +73,7 @@ def host(hosts, images, tmp_path):
 
     def run(mode, *more, bundle=BUNDLE, kind="sanitized"):
         line = [hosts[kind], mode, bundle, tmp_path / "images.rgb", *map(str, (16, *more))]
-        result = subprocess.run(line, capture_output=True, text=True, env=BARE, cwd=tmp_path)
+        result = subprocess.run(line, capture_output=True, text=True, env=BARE, cwd=tmp_path, timeout=300)
         assert (result.returncode, result.stderr) == (0, ""), result.stdout
         return result.stdout
 
@@ -160,6 +160,10 @@ def test_a_warning_is_handed_over_and_not_printed(host, tmp_path):
     assert "may compute this fp16 bundle in fp32" in host("warning", bundle=tmp_path / "half")
 
 
+def test_threads_may_be_cancelled(host):
+    assert host("cancel", kind="plain") == "joined\n"
+
+
 def test_memory_stays_flat_over_calls_opens_and_threads(host):
     kilobytes = list(map(int, host("soak", 30_000, 100, kind="plain").split()))
     assert kilobytes[-1] - kilobytes[4] < 1000
@@ -185,6 +189,21 @@ def test_a_host_s_python_without_our_packages_finds_them(prefix):
     script += "sys.exit(rac.rac_open(sys.argv[2].encode(), None, handle))"
     line = [Path(sys.executable).resolve(), "-I", "-c", script, prefix / "lib/librac.so", BUNDLE]
     subprocess.run(line, check=True)
+
+
+EXITS_ON_A_SIGNAL = """
+import ctypes, signal, sys
+from rac_runtime import Classifier
+signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))
+Classifier.__init__ = lambda *_, **__: signal.raise_signal(signal.SIGTERM)
+ctypes.CDLL(sys.argv[1]).rac_open(b"bundle", None, ctypes.byref(ctypes.c_uint64()))
+for _ in range(1000):
+    pass
+"""
+
+
+def test_a_python_host_s_signal_handler_still_ends_it(prefix):
+    assert subprocess.run([sys.executable, "-c", EXITS_ON_A_SIGNAL, prefix / "lib/librac.so"]).returncode == 7
 
 
 PLUGIN_HOST = """

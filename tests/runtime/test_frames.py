@@ -106,9 +106,10 @@ def test_each_way_in_gives_the_same_result(classifier, images):
         (iter(bgr), "bgr"),
         (OnlyDlpack(bgr), "bgr"),
         ([Frame.in_buffer(image.tobytes(), 40, 30, "bgr") for image in bgr], None),
-        ([Frame(image.ctypes.data, 40, 30) for image in batch], None),
+        ([Frame(image.ctypes.data, np.int32(40), 30.0) for image in batch], None),
     ):
         np.testing.assert_array_equal(classifier.classify(given_as, format=format), expected)
+    assert not len(classifier.classify(bgr[:0], format="bgr").label)
     assert [decision.label for decision in classifier.stream(bgr, format="bgr")] == expected.label.tolist()
     np.testing.assert_array_equal(
         classifier.classify(images[:9, ..., 0], format="gray"), classifier.classify(images[:9])
@@ -138,6 +139,9 @@ def test_results_go_into_the_caller_s_arrays(classifier, images):
         (lambda c: c.classify(OnlyDlpack(np.zeros((3, 16, 16), np.uint8))), "height, width, 3"),
         (lambda c: c.classify("photo.jpg", format="bgr"), "is for arrays"),
         (lambda c: Frame.in_buffer(bytes(100), 8, 8), "takes 192 bytes, and its buffer has 100"),
+        (lambda c: c.classify(Frame.in_buffer(bytes(192), 8, 8), format="bgr"), "not in bgr"),
+        (lambda c: c.classify(np.zeros((0, 0, 3), np.uint8), format="bgr"), "from 1 pixel"),
+        (lambda c: Frame.in_buffer(bytes(192), 7.5, 8), "whole numbers"),
         (lambda c: Frame.in_buffer(b"", 8, 8), "takes 192 bytes"),
     ],
 )
@@ -209,3 +213,16 @@ def test_frames_on_the_gpu_are_resized_after_the_caller_s_stream(
     np.testing.assert_allclose(
         result.confidence, classifier.classify(frames, format="rgba").confidence, atol=0.02
     )
+
+
+def test_a_decoder_may_refill_its_one_buffer_on_the_gpu(simulation, classifier, bundle, images):
+    with simulation.running() as driver, Classifier(bundle, "cuda", engine="simulated", max_batch=4) as gpu:
+        driver.foreign.add(address := driver.allocate(images[0].nbytes))
+        driver.cuPointerGetAttribute = lambda out, *_: ctypes.memset(out, 0, 8)
+
+        def decoder():
+            for image in images[:6]:
+                array_at(address, image.shape, np.uint8)[:] = image
+                yield Frame(address, 16, 16, on_gpu=True)
+
+        assert gpu.classify(decoder()).same_decision(classifier.classify(images[:6])).all()

@@ -52,6 +52,8 @@ def test_folders_as_people_keep_them(tmp_path):
         (["cat/a.txt"], "no images"),
         (["bird/a.png"], "bird names none of the model's classes"),
         (["val/cat/a.png", "Test/cat/a.png"], "no train split, only test, val"),
+        (["train/a.png", "valid/b.png"], "splits with no class folders"),
+        (["train/cat/a.png", "train/dog/a.png", "eval/cat/a.png"], "could be a split or a class"),
         (["train/cat/a.png", "val/cat/a.png", "valid/cat/a.png"], "both val and valid"),
     ],
 )
@@ -92,6 +94,9 @@ def test_tiny_imagenet(tmp_path):
         ("sep=;\r\nFile;Class\r\nimages\\a.jpg;café\r\nimages\\b.JPG;tea\r\n;\r\n", "cp1252"),
         ("Drinks, 2026\t\n\nLabel\tImage Path\n café \ta.jpg\n\t\ntea\tb.JPG\n", "utf-16"),
         (',file,Class Name,width\r0,"a.jpg","café",640\r1,"b.JPG","tea",480\r', "utf-8"),
+        ("a.jpg café\nb.JPG tea\n", "utf-8"),
+        (",filename,drink\n0,a.jpg,café\n1,b.JPG,tea\n", "utf-8"),
+        ("image,mask,x,y,label\na.jpg,masks/a_mask.png,3,4,café\nb.JPG,masks/b_mask.png,5,6,tea", "utf-8"),
         ("name, label\na.jpg, café\nname, label\nb.JPG, tea\n", "utf-8"),
     ],
 )
@@ -131,6 +136,30 @@ def test_numbers_in_a_table_sort_by_value_and_may_be_a_model_s_outputs(tmp_path)
     assert [label for _, label in labelled.samples(["1", "10", "2"])] == [1, 2, 2]
 
 
+@pytest.mark.parametrize("labels", [("A", "a", "b"), ("1", "1,000", "10"), ("007", "7", "x")])
+def test_labels_that_only_look_alike_stay_apart(tmp_path, labels):
+    lines = (f"{name}.png;{label}" for name, label in zip("abc", labels, strict=True))
+    assert read_labelled(table(tmp_path, *lines), []).classes == list(labels)
+
+
+def test_fastai_s_flag_divides_a_table(tmp_path):
+    path = table(tmp_path, "name,label,is_valid", "a.png,x,False", "b.png,y,True")
+    assert named(read_labelled(path, ["val"])) == [("b.png", "y")]
+
+
+def test_unmarked_arrays_beside_a_test_split_are_the_training_split(tmp_path):
+    np.savez(
+        tmp_path / "a.npz",
+        X=PIXELS,
+        y=LABELS,
+        X_test=PIXELS[:2],
+        y_test=LABELS[:2],
+        image_ids=LABELS,
+        num_classes=3,
+    )
+    assert [len(read_labelled(tmp_path / "a.npz", [split]).images) for split in ("train", "test")] == [5, 2]
+
+
 def test_a_table_with_splits_and_both_numbers_and_names(tmp_path):
     path = table(
         tmp_path,
@@ -148,6 +177,10 @@ def test_a_table_with_splits_and_both_numbers_and_names(tmp_path):
     ("lines", "cause"),
     [
         (["file,breed,colour", "a.png,pug,tan"], 'head just one column .* "label": .* breed, colour'),
+        (["file,x,y,species", "a.png,3,4,pug"], "head just one column"),
+        (["a.png,b.png,cat"], "several columns .* name images"),
+        (["file,label,split", "a.png,cat,train", "b.png,cat,dev"], "line 3 .* the split 'dev'"),
+        (["file,kind", "c,cat", "a.png,cat"], "line 2 .* no image's file name"),
         (["a.png,cat", "b.png,"], "line 2 .* no label"),
         (["a.png,cat", "total,1"], "line 2 .* 'total'"),
         (["a.png,cat", "a.png,dog"], "line 2 .* a second label"),

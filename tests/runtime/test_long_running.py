@@ -3,6 +3,8 @@
 import gc
 import json
 import shutil
+import subprocess
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -160,3 +162,29 @@ def test_closing_under_other_threads_gives_them_an_error_and_no_crash(images):
         while classifier.counters().calls < 20 and not any(worker.done() for worker in workers):
             pass
     assert [worker.result() for worker in workers] == [None] * 4
+
+
+def test_a_point_that_is_set_while_a_swap_loads_is_kept(monkeypatch):
+    with Classifier(AUTO, point="fast") as classifier:
+        monkeypatch.setattr("rac_runtime.session.Session.warm_up", lambda _: classifier.set_point("careful"))
+        classifier.swap(AUTO)
+        assert classifier.thresholds == classifier.points["careful"].thresholds
+
+
+LEAVES_A_THREAD_RUNNING = """
+import contextlib, sys, threading, numpy
+from rac_runtime import Classifier, RacError
+classifier = Classifier(sys.argv[1])
+def work():
+    with contextlib.suppress(RacError):
+        while True:
+            classifier.classify(numpy.zeros((64, 16, 16, 3), numpy.uint8))
+threading.Thread(target=work, daemon=True).start()
+while not classifier.counters().calls:
+    pass
+"""
+
+
+def test_a_program_may_end_while_a_daemon_thread_classifies():
+    result = subprocess.run([sys.executable, "-c", LEAVES_A_THREAD_RUNNING, AUTO], capture_output=True)
+    assert (result.returncode, result.stderr) == (0, b"")

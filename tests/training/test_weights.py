@@ -1,5 +1,6 @@
 import argparse
 import os
+from collections import deque
 from contextlib import suppress
 from pathlib import Path
 from unittest import mock
@@ -30,6 +31,7 @@ class AttributeDict(dict):
 ONE = torch.ones(1)
 SETTINGS = {
     "args": argparse.Namespace(lr=0.1, data=Path("photos")),
+    "recent": deque([1.0]),
     "metric": np.float64(91.2),
     "history": np.arange(3),
     "hyper_parameters": AttributeDict(epochs=3),
@@ -65,7 +67,7 @@ def save_as_on_a_gpu(state, path):
             lambda s, p: torch.save({"best": 9.5, "state_dict": {f"module.{k}": v for k, v in s.items()}}, p),
         ),
         ("w.pth", lambda s, p: torch.save({k: v for k, v in s.items() if "tracked" not in k}, p)),
-        ("old.pth", lambda s, p: torch.save({"net": s}, p, _use_new_zipfile_serialization=False)),
+        ("old.pth", lambda s, p: torch.save({"net": s, **SETTINGS}, p, _use_new_zipfile_serialization=False)),
         (
             "w.bin",
             lambda s, p: torch.save({k.replace(".", "._orig_mod.module.", 1): v for k, v in s.items()}, p),

@@ -1,10 +1,12 @@
 """Finds a model's tensors in a checkpoint, wherever its writer put them, and runs no code from it."""
 
+import pickle
+import re
 import zipfile
 from collections import OrderedDict
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import safetensors.torch
 import torch
@@ -22,16 +24,19 @@ _MAX_DEPTH = 4
 
 
 class _Inert:
-    """Stands in for each class and function that a checkpoint names, such as those of its settings."""
+    """Stands in for a class or function that a checkpoint names, such as one of its settings."""
 
     def __init__(self, *_: object) -> None: ...
 
     def __setstate__(self, _: object) -> None: ...
 
 
-class _InertMapping:
-    def __new__(cls, *_: object) -> Any:
-        return OrderedDict()  # the safe unpickler fills no other kind
+def _stand_in(name: str) -> type:
+    """The safe unpickler fills only plain containers, so a name that suggests one gets one."""
+    for pattern, container in ((r"dict$|config$|cfg", OrderedDict), (r"deque$|list$", list)):
+        if re.search(pattern, name.rpartition(".")[2].lower()) and "omegaconf" not in name:
+            return type("Container", (), {"__new__": lambda *_, container=container: container()})
+    return _Inert
 
 
 class _Place(NamedTuple):
@@ -75,17 +80,29 @@ def _load(path: Path) -> object:
     try:
         if path.suffix.lower() == ".safetensors":
             return safetensors.torch.load_file(path)
-        names = torch.serialization.get_unsafe_globals_in_checkpoint(path) if zipfile.is_zipfile(path) else []
-        stand_ins = [(_InertMapping if name.lower().endswith("dict") else _Inert, name) for name in names]
-        with torch.serialization.safe_globals(list(stand_ins)):
-            return torch.load(path, map_location="cpu", weights_only=True)
+        return _without_code(path)
     except (FileNotFoundError, PermissionError):
         raise
     except Exception as error:  # the unpickler raises whatever a damaged file leads it to
-        cause = (
-            summary(error) if isinstance(error, SafetensorError) else "it is damaged or holds pickled code"
-        )
+        cause = summary(error)
+        if not isinstance(error, SafetensorError):
+            cause = "it is damaged, or its pickled code cannot be skipped: save the state_dict() alone"
         raise RacError(f"{path} is not a safetensors file or a saved state_dict: {cause}") from error
+
+
+def _without_code(path: Path) -> object:
+    """A file from before PyTorch 1.6 cannot be listed, so the unpickler names what it lacks, one by one."""
+    names = torch.serialization.get_unsafe_globals_in_checkpoint(path) if zipfile.is_zipfile(path) else []
+    stand_ins = {name: _stand_in(name) for name in names}
+    while True:
+        try:
+            with torch.serialization.safe_globals([(kind, name) for name, kind in stand_ins.items()]):
+                return torch.load(path, map_location="cpu", weights_only=True)
+        except pickle.UnpicklingError as error:
+            lacked = re.search(r"GLOBAL (\S+) was not an allowed", str(error))
+            if not lacked or lacked[1] in stand_ins:
+                raise
+            stand_ins[lacked[1]] = _stand_in(lacked[1])
 
 
 def _state_dicts(value: object, at: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], State]]:

@@ -15,7 +15,7 @@ from rac_training.options import MODELS, PIXEL_OPTIONS, given_pixels, model_opti
 @click.option("-o", "--output", type=PATH, required=True, help="The .safetensors file to write.")
 @click.option("--weights", type=PATH, help="A checkpoint to fine-tune, in place of a zoo's weights.")
 @model_options
-@click.option("--from-scratch", is_flag=True, help="Fetch no weights from timm or torchvision.")
+@click.option("--fine-tune/--from-scratch", default=None, help="[default: fine-tune what has weights]")
 @click.option("--width", type=click.IntRange(1, 512), default=64, help="Maps in a built-in's first layer.")
 @click.option("--epochs", type=click.IntRange(1), help="[default: 30, or 5 to fine-tune]")
 @click.option("--batch", type=click.IntRange(2), help="[default: 128, or 32 to fine-tune]")

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.data import Subset
 
 from rac_runtime import RacError
-from rac_runtime.folders import class_label
+from rac_runtime.folders import class_label, loosely
 from rac_runtime.images import ImageSource
 
 
@@ -36,7 +36,7 @@ class Labelled:
         self._samples, self.classes = samples, classes
         own = own_classes(samples)
         # An ImageFolder that lacks a class numbers the later ones differently. Other names only rename them.
-        named = own and (set(own) <= set(classes) or len(own) < len(classes))
+        named = own and ({*map(loosely, own)} <= {*map(loosely, classes)} or len(own) < len(classes))
         self._names = own if named else None
 
     def __len__(self) -> int:

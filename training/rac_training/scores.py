@@ -11,6 +11,7 @@ from rac_training.normalise import Normalise
 
 TWO_FROM_ONE = (-0.5, 0.5)
 """Times the one logit of a binary model, these are two logits with the same probabilities."""
+_LEAST_PROBABILITY = 1e-7
 _KEYS = ("logits", "logit", "scores", "out", "output", "outputs")
 
 
@@ -23,7 +24,10 @@ class Scores(nn.Module):
         self._preprocessing, self._class_count = preprocessing, class_count
 
     def forward(self, images: Tensor) -> Tensor:
-        returned = self.model(self.normalise(images))
+        return self._scores(self.normalise(images))
+
+    def _scores(self, images: Tensor) -> Tensor:
+        returned = self.model(images)
         outputs = {key: value for key, value in _tensors(returned).items() if _has_rows(value, images)}
         if not outputs:
             shape = list(returned.shape) if isinstance(returned, Tensor) else type(returned).__name__
@@ -40,6 +44,17 @@ class Scores(nn.Module):
         if chosen is fitting and len(fitting) > 1 and isinstance(returned, Mapping):
             raise RacError(f'name the model\'s class scores "logits": they could be {" or ".join(fitting)}')
         return outputs[chosen[0]].reshape(-1, widths[chosen[0]])
+
+    def gives_probabilities(self) -> bool:
+        """Whether a softmax or sigmoid follows the last layer, and the scores on a trial look the part."""
+        blank = torch.zeros(
+            2, *self._preprocessing.shape, dtype=torch.uint8, device=self.normalise.scale.device
+        )
+        with torch.enable_grad():
+            scores = self.eval()._scores(self.normalise(blank).requires_grad_().clone())
+        values = scores.detach().nan_to_num(1 / scores.shape[1])
+        sums_to_one = scores.shape[1] == 1 or bool((values[0].sum() - 1).abs() < 1e-3)
+        return sums_to_one and bool(((values >= 0) & (values <= 1)).all()) and _squashes(scores.grad_fn)
 
     def checked_width(self) -> int:
         """How many scores it gives, on a trial with blank images."""
@@ -62,8 +77,16 @@ class Unfit(RacError):
     """The model does not take images of this shape."""
 
 
-def as_logits(scores: Tensor) -> Tensor:
-    return scores * scores.new_tensor(TWO_FROM_ONE) if scores.shape[1] == 1 else scores
+def as_logits(scores: Tensor, probabilities: bool) -> Tensor:
+    if scores.shape[1] > 1:
+        return scores.clamp_min(_LEAST_PROBABILITY).log() if probabilities else scores
+    return (scores.logit(_LEAST_PROBABILITY) if probabilities else scores) * scores.new_tensor(TWO_FROM_ONE)
+
+
+def _squashes(step: torch.autograd.graph.Node | None) -> bool:
+    if step is None or step.name().startswith(("Addmm", "Mm", "Convolution")):
+        return False
+    return step.name().startswith(("Sigmoid", "Softmax")) or any(_squashes(s) for s, _ in step.next_functions)
 
 
 def _tensors(returned: object) -> dict[str, Tensor]:

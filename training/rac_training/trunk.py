@@ -23,7 +23,14 @@ from rac_training.models import build_model, is_built_in, is_exported, is_from_a
 from rac_training.options import as_options, complete, known_pixels
 from rac_training.scores import Scores, as_logits
 from rac_training.stored_images import StoredImages
-from rac_training.weights import TrainingRecord, head_of, load_weights, read_record, save_weights
+from rac_training.weights import (
+    TrainingRecord,
+    head_of,
+    load_weights,
+    read_record,
+    save_weights,
+    tensor_bytes,
+)
 from rac_training.zoos import carried_preprocessing
 
 _IMAGES_FOR_STATISTICS = 1000
@@ -42,7 +49,7 @@ class Recipe:
     """Fields of `Preprocessing`."""
     weights: Path | None = None
     weights_key: str | None = None
-    from_scratch: bool = False
+    fine_tune: bool | None = None
     width: int = 64
     epochs: int | None = None
     batch: int | None = None
@@ -53,11 +60,12 @@ class Recipe:
 
     @property
     def fetches(self) -> bool:
-        return is_from_a_zoo(self.model) and not self.from_scratch and not self.weights
+        return is_from_a_zoo(self.model) and self.fine_tune is not False and not self.weights
 
     @property
     def fine_tunes(self) -> bool:
-        return self.fetches or bool(self.weights) or is_exported(self.model)
+        trained = self.fetches or bool(self.weights) or is_exported(self.model)
+        return trained if self.fine_tune is None else self.fine_tune
 
     def schedule(self) -> "_Schedule":
         usual = _Schedule(5, 32, 2e-4) if self.fine_tunes else _Schedule(30, 128, 0.1)
@@ -100,16 +108,29 @@ def train_trunk(data: Path, output: Path, recipe: Recipe, device: str = "cpu") -
         if measured:
             preprocessing = _with_statistics(preprocessing, training)
         log.info("Preprocessing: %s", as_options(preprocessing))
-        log.info("Training on %d images; %d are held out for calibration", len(training), len(validation))
+        work = "Fine-tuning" if recipe.fine_tunes else "Training as from scratch (see --fine-tune)"
+        log.info("%s on %d images; %d are held out for calibration", work, len(training), len(validation))
         network = Scores(model, preprocessing, len(classes)).to(device)
-        job = repr(recipe).encode() + training.digest()
+        job = repr(recipe).encode() + training.digest() + tensor_bytes(model.state_dict())
         checkpoint = Checkpoint(output.with_name(f"{output.name}.resume"), hashlib.sha256(job).hexdigest())
-        _train(network, training, recipe, checkpoint, device)
+        probabilities = network.gives_probabilities()
+        _train(network, training, recipe, checkpoint, device, probabilities)
         with torch.no_grad():
             batches = validation.batches(recipe.schedule().batch)
-            guesses = torch.cat([as_logits(network(images.to(device))).argmax(1).cpu() for images in batches])
+            guesses = torch.cat(
+                [as_logits(network(images.to(device)), probabilities).argmax(1).cpu() for images in batches]
+            )
     save_weights(
-        output, model, TrainingRecord(recipe.model, recipe.width, tuple(classes), preprocessing, held_out)
+        output,
+        model,
+        TrainingRecord(
+            recipe.model,
+            recipe.width,
+            tuple(classes),
+            preprocessing,
+            held_out,
+            recipe.fine_tunes and not recipe.fetches,
+        ),
     )
     checkpoint.path.unlink()
     return 100 * float((guesses == validation.labels).double().mean())
@@ -143,7 +164,6 @@ def _starting_point(recipe: Recipe, class_count: int) -> tuple[nn.Module, dict[s
     fields = known_pixels(recipe.pixels, recorded, carried_preprocessing(model))
     if recipe.fine_tunes and not recipe.fetches:
         complete(fields)  # measured statistics would not be those that it was trained with
-        log.warning("If these weights were trained on --data, give rac-calibrate other images with --val")
     return model, fields
 
 
@@ -165,7 +185,12 @@ def suits_channels_last(weights: Iterable[Tensor]) -> bool:
 
 
 def _train(
-    network: Scores, images: StoredImages, recipe: Recipe, checkpoint: Checkpoint, device: str
+    network: Scores,
+    images: StoredImages,
+    recipe: Recipe,
+    checkpoint: Checkpoint,
+    device: str,
+    probabilities: bool,
 ) -> None:
     ours_or_a_zoo_s = is_built_in(recipe.model) or is_from_a_zoo(recipe.model)  # others may call view()
     if ours_or_a_zoo_s and suits_channels_last(network.parameters()):
@@ -194,7 +219,7 @@ def _train(
         network,
         optimiser,
         batches,
-        lambda batch: F.cross_entropy(as_logits(network(batch[0])), batch[1]),
+        lambda batch: F.cross_entropy(as_logits(network(batch[0]), probabilities), batch[1]),
         epochs=epochs,
         steps_per_epoch=steps,
         title="training",

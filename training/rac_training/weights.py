@@ -34,6 +34,8 @@ class TrainingRecord(msgspec.Struct, frozen=True):
     preprocessing: Preprocessing
     held_out: tuple[str, ...]
     """Fingerprints of the images kept out of training."""
+    from_own_weights: bool = False
+    """It started from the user's own model, which may have seen those images."""
 
 
 def tensor_bytes(tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> bytes:

@@ -50,6 +50,8 @@ def _torchvision(name: str, classes: int | None, _channels: int, pretrained: boo
     if name not in (known := models.list_models(models)):
         raise _unknown("torchvision", name, known)
     weights = models.get_model_weights(name)[version.upper() or "DEFAULT"]
+    if name in ("googlenet", "inception_v3"):
+        raise RacError(f"{name}'s input and heads depend on how it was built: give your own file.py:builder")
     model: nn.Module = models.get_model(name, num_classes=classes or len(weights.meta["categories"]))
     if pretrained:
         with redirect_stdout(StringIO()):  # it names the download there

@@ -17,7 +17,7 @@ def splits_of(path: str | os.PathLike[str]) -> Splits:
     if path.is_dir():
         return standard.splits(path) or class_folders.splits(path)
     if not path.exists():
-        raise RacError(f"there is no folder or file {path}")
+        raise RacError(f"there is no file or folder {path}")
     if path.suffix.lower() == ".npz":
         return arrays.splits(path)
     if path.suffix.lower() in (".csv", ".tsv", ".txt"):

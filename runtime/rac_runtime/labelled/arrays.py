@@ -3,7 +3,7 @@
 import math
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -33,23 +33,34 @@ def splits(path: Path) -> Splits:
     for key in sizes:
         keys.setdefault(next((SPLIT_NAMES[w] for w in words(key) if w in SPLIT_NAMES), None), []).append(key)
     names = next((key for key in _NAME_KEYS if key in sizes), None)
-    found = {}
+    found: dict[Split | None, Callable[[], LabelledSet]] = {}
     for split, own in keys.items():
-        images = [key for key in own if key == "arr_0" or _IMAGE_WORDS.intersection(words(key))]
-        labels = [key for key in own if key == "arr_1" or LABEL_WORDS.intersection(words(key))]
+        images, labels = _keys_of(own, _IMAGE_WORDS, "arr_0"), _keys_of(own, LABEL_WORDS, "arr_1")
         labels = [key for key in labels if key != names] or labels
         if len(images) == len(labels) == 1:
             found[split] = partial(_read, path, images[0], labels[0], None if names in labels else names)
+    if None in found and len(found) > 1:
+        found = {"train": found.pop(None), **found}
     if not found:
         raise RacError(f'{path} needs the arrays "images" and "labels", and has {", ".join(sizes) or "none"}')
     return found
+
+
+def _keys_of(keys: list[str], meaning: Collection[str], unnamed: str) -> list[str]:
+    """Those that say nothing else, so that `image_ids` is not taken for the images."""
+    return [
+        key
+        for key in keys
+        if key == unnamed or 0 < len(own := {*words(key)} - {*SPLIT_NAMES}) == len(own & {*meaning})
+    ]
 
 
 def _read(path: Path, images_key: str, labels_key: str, names_key: str | None) -> LabelledSet:
     try:
         with np.load(path) as arrays:
             images, labels = arrays[images_key], arrays[labels_key]
-            names = list(map(_text, arrays[names_key].ravel().tolist())) if names_key else None
+            listed = arrays[names_key].ravel() if names_key else np.zeros(0)
+            names = list(map(_text, listed.tolist())) if listed.dtype.kind in "SU" else None
     except _DAMAGE as error:
         raise RacError(f"{path} is damaged, or holds Python objects: {summary(error)}") from error
     return from_arrays(path, images, labels, names)

@@ -20,10 +20,18 @@ def splits(root: Path) -> Splits:
             if split in found:
                 raise RacError(f"{root} has both {found[split].name} and {name}: give one of those folders")
             found[split] = root / name
-    # Among other folders, "train" alone is a vehicle.
-    if sum(loosely(name) in SPLIT_NAMES for name in names) < min(2, len(names)) or not found:
-        found = {None: root}
-    return {split: partial(_read, folder) for split, folder in found.items()}
+    named = [name for name in names if loosely(name) in SPLIT_NAMES]
+    if len(named) == 1 and found and len(names) > 1:  # among other folders, "train" may be a vehicle
+        if len(subfolders(root / named[0])) > 1:
+            raise RacError(
+                f"{root / named[0]} could be a split or a class: give it, or empty its folders into it"
+            )
+        found = {}
+    if not found and names and len(named) == len(names):
+        raise RacError(
+            f"{root} holds splits with no class folders in them: give a CSV file of paths and labels"
+        )
+    return {split: partial(_read, folder) for split, folder in (found or {None: root}).items()}
 
 
 def _is_labelled(folder: Path) -> bool:

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -10,13 +11,15 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from rac_runtime.errors import RacError
+from rac_runtime.errors import RacError, log
 from rac_runtime.folders import is_image, loosely
 from rac_runtime.labelled.sets import LABEL_WORDS, SPLIT_NAMES, LabelledSet, Split, Splits, words
 
 MAX_BYTES = 512 << 20
-_SEPARATORS = ",;\t|"
+_SEPARATORS = " ,;\t|"  # of two that fit alike, the later is taken
 _PROBED_ROWS = 200
+_IMAGE_WORDS = frozenset("image img photo file filename filepath path name full relative id".split())
+_FLAGS: dict[str, Split] = {"false": "train", "0": "train", "true": "val", "1": "val"}  # as in fastai
 _LABEL_SUFFIXES = ("", "name", "id", "index", "idx")
 
 
@@ -28,27 +31,54 @@ class _Row(NamedTuple):
         return self.cells[column] if column < len(self.cells) else ""
 
     @property
-    def image_column(self) -> int | None:
-        """The fullest path, where a table has the bare name too."""
-        columns = [column for column, cell in enumerate(self.cells) if is_image(cell)]
-        return max(columns, key=lambda column: len(self.cells[column]), default=None)
+    def names_an_image(self) -> bool:
+        return len(self.cells) > 1 and any(map(is_image, self.cells))
 
 
 def splits(path: Path) -> Splits:
     header, rows = _table(path)
     columns = [c for c in range(max(len(row.cells) for row in rows)) if any(row.at(c) for row in rows)]
-    image = rows[0].image_column or 0
-    others = [c for c in columns if c != image]
-    divides = [c for c in others if all(loosely(row.at(c)) in SPLIT_NAMES for row in rows)]
-    rest = [c for c in others if c not in divides]
-    headed = [c for c in rest if _heads_labels(header.at(c))]
-    whole = _labelled(path, header, rows, image, headed or rest)
-    if not divides:
+    image = _image_column(path, header, rows[0])
+    others = [c for c in columns if not is_image(rows[0].at(c))]
+    divides = next((c for c in others if _divides(header.at(c), rows, c)), None)
+    # pandas numbers the rows in a column with no heading.
+    counts = [0] * (len(header.cells) > 2 and not header.at(0))
+    rest = [c for c in others if c not in (divides, *counts)]
+    whole = _labelled(path, header, rows, image, [c for c in rest if _heads_labels(header.at(c))] or rest)
+    if divides is None:
         return {None: lambda: whole}
+    names = _FLAGS if words(header.at(divides)) == ["is", "valid"] else SPLIT_NAMES
     positions: dict[Split | None, list[int]] = {}
     for position, row in enumerate(rows):
-        positions.setdefault(SPLIT_NAMES[loosely(row.at(divides[0]))], []).append(position)
+        if (split := names.get(loosely(row.at(divides)))) is None:
+            raise RacError(
+                f"line {row.line} of {path} has the split {row.at(divides)!r}: give {', '.join(names)}"
+            )
+        positions.setdefault(split, []).append(position)
     return {split: partial(_part, whole, chosen) for split, chosen in positions.items()}
+
+
+def _image_column(path: Path, header: _Row, first: _Row) -> int:
+    """The fullest path, where a table has the bare name too."""
+    columns = [column for column, cell in enumerate(first.cells) if is_image(cell)]
+    fullest = max(columns, key=lambda column: len(first.at(column)))
+    headed = [c for c in columns if header.at(c) and _IMAGE_WORDS.issuperset(words(header.at(c)))]
+    same_file = all(first.at(fullest).endswith(first.at(column)) for column in columns)
+    if same_file and (fullest in headed or not headed):
+        return fullest
+    if len(headed) == 1:
+        return headed[0]
+    raise RacError(f'several columns of {path} name images: head just one "image"')
+
+
+def _divides(heading: str, rows: list[_Row], column: int) -> bool:
+    named = sum(loosely(row.at(column)) in SPLIT_NAMES for row in rows)
+    if words(heading) in (["split"], ["is", "valid"]):
+        return True
+    # "train" may be a label too.
+    return named == len(rows) or (
+        2 * named > len(rows) and words(heading) in (["set"], ["subset"], ["usage"])
+    )
 
 
 def annotated(path: Path) -> LabelledSet:
@@ -62,7 +92,7 @@ def _part(whole: LabelledSet, chosen: Sequence[int]) -> LabelledSet:
 
 def _heads_labels(heading: str) -> bool:
     first, *rest = words(heading) or [""]
-    return first in LABEL_WORDS and "".join(rest) in _LABEL_SUFFIXES
+    return first in LABEL_WORDS - {"y"} and "".join(rest) in _LABEL_SUFFIXES
 
 
 def text_in(path: Path) -> str:
@@ -85,7 +115,7 @@ def _table(path: Path) -> tuple[_Row, list[_Row]]:
     def fit(separator: str) -> tuple[int, int]:
         """A wrong separator splits only the rows that happen to hold it, and leaves the right one in them."""
         probed = islice(rows_by(separator), _PROBED_ROWS)
-        split = [row for row in probed if len(row.cells) > 1 and row.image_column is not None]
+        split = [row for row in probed if row.names_an_image]
         return len(split), _SEPARATORS.index(separator)
 
     try:
@@ -95,7 +125,7 @@ def _table(path: Path) -> tuple[_Row, list[_Row]]:
         raise RacError(f"{path} is not a table: {error}") from error
     if not fit(separator)[0]:
         raise RacError(f"{path} has no row with an image's file name, suffix included, and a label beside it")
-    first = next(i for i, row in enumerate(rows) if len(row.cells) > 1 and row.image_column is not None)
+    first = next(i for i, row in enumerate(rows) if row.names_an_image)
     header = rows[first - 1] if first else _Row(0, [])
     return header, [row for row in rows[first:] if row.cells != header.cells]
 
@@ -109,7 +139,9 @@ def _labelled(path: Path, header: _Row, rows: list[_Row], image: int, columns: l
     names = [row.at(image).replace("\\", "/") for row in rows]
     folder = _folder_of(path, names)
     images = [folder / name for name in names]
-    readings = [LabelledSet.named(path, images, _labels(path, rows, c)) for c in columns if len(columns) <= 2]
+    readings = [
+        LabelledSet.named(path, images, _labels(path, header, rows, c)) for c in columns if len(columns) <= 2
+    ]
     labelled = readings[0] if len(readings) == 1 else _numbers_with_names(readings)
     if labelled is None:
         found = ", ".join(header.at(column) or f"column {column + 1}" for column in columns) or "no other"
@@ -121,17 +153,24 @@ def _labelled(path: Path, header: _Row, rows: list[_Row], image: int, columns: l
     return labelled
 
 
-def _labels(path: Path, rows: list[_Row], column: int) -> list[str]:
-    """Each in its first spelling, and whole numbers with no decimals."""
+def _labels(path: Path, header: _Row, rows: list[_Row], column: int) -> list[str]:
+    """Whole numbers lose their decimals. A name in several letter cases takes its commonest."""
+    labels = [row.at(column) for row in rows]
+    if "" in labels:
+        raise RacError(f"line {rows[labels.index('')].line} of {path} has no label in column {column + 1}")
+    heading = header.at(column)  # pandas may head columns with their numbers
+    if heading in labels and not _heads_labels(heading) and heading != str(column):
+        raise RacError(f"line {header.line} of {path} has a label, but no image's file name")
+    numbers = {label: re.fullmatch(r"0*(\d{1,18})([.,]00?)?", label) for label in labels}
+    if all(numbers.values()):
+        return [number[1] for label in labels if (number := numbers[label])]
     spellings: dict[str, str] = {}
-    labels = []
-    for row in rows:
-        if not (label := row.at(column)):
-            raise RacError(f"line {row.line} of {path} has no label in column {column + 1}")
-        if number := re.fullmatch(r"0*(\d{1,18})([.,]0+)?", label):
-            label = number[1]
-        labels.append(spellings.setdefault(loosely(label), label))
-    return labels
+    for label, _ in Counter(labels).most_common():
+        # A single letter's case is what tells classes of handwriting apart.
+        usual = spellings.setdefault(label if len(label) == 1 else loosely(label), label)
+        if usual != label:
+            log.warning("In %s, the label %s is taken to be %s", path, label, usual)
+    return [spellings[label if len(label) == 1 else loosely(label)] for label in labels]
 
 
 def _numbers_with_names(readings: list[LabelledSet]) -> LabelledSet | None:
