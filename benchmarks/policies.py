@@ -18,13 +18,12 @@ from torch import Tensor
 from rac_calibration.auto import AutoPolicy
 from rac_calibration.cascade import Trial
 from rac_calibration.features import Features
-from rac_calibration.job import prepare_job
-from rac_calibration.policy import trunk_batches
+from rac_calibration.job import prepared_job
 from rac_calibration.pool import KINDS, TRUNK, Pool
 from rac_calibration.run import Run
 from rac_calibration.selection import stage_costs
 from rac_calibration.small_nets import shallow_net
-from rac_calibration.teaching import DEFAULT_MINUTES, Budget, distilled_targets, teach
+from rac_calibration.teaching import Budget, distilled_targets, teach
 from rac_runtime import Classifier
 from rac_runtime.bundle import Bundle
 from rac_runtime.commands import PATH, command
@@ -167,16 +166,16 @@ def small_net(folders: Folders, run: Run, ops: float, images: Tensor, labels: Te
         for split in ("train", "val")
     )
     torch.manual_seed(0)
-    with tempfile.TemporaryDirectory(dir=folders.work) as scratch:
-        job = prepare_job(model, *sets, (), manifest.classes, manifest.preprocessing, Path(scratch))
-        batches = trunk_batches(job.training, "the trunk's logits")
-        teacher = Features(job.trunk, [], batches, job.scratch / "teacher", logits=True).logits
+    with (
+        tempfile.TemporaryDirectory(dir=folders.work) as scratch,
+        prepared_job(model, *sets, (), manifest.classes, manifest.preprocessing, None, Path(scratch)) as job,
+    ):
+        teacher = Features(job, "training", [job.training], [], logits=True).logits
         net = shallow_net(manifest.preprocessing, 32, ops * job.trunk.macs, len(manifest.classes))
-        targets, allowance = (
-            distilled_targets(job.training.labels, teacher),
-            Budget(DEFAULT_MINUTES).take(_FRONT_SHARE),
+        targets = distilled_targets(job.training.labels, teacher)
+        teach(
+            net, job, targets, mirror=True, allowance=Budget(None, job).take(_FRONT_SHARE), title="small net"
         )
-        teach(net, job.training, targets, mirror=True, allowance=allowance, title="small net")
     guesses = torch.cat([net(batch).argmax(1) for batch in images.split(256)])
     return {
         "accuracy": 100 * float((guesses == labels).double().mean()),

@@ -1,6 +1,8 @@
 """One small model, really trained, calibrated and exported once for all tests."""
 
+import copy
 import fcntl
+import hashlib
 import shutil
 from functools import cache
 from importlib.util import find_spec
@@ -56,6 +58,27 @@ def short_training():
             from rac_calibration import teaching
 
             patch.setattr(teaching, "_MACS_PER_SECOND", teaching._MACS_PER_SECOND / 22.5)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_exports():
+    """The exporter builds its table of operations for each part, and many tests export the same parts."""
+    with pytest.MonkeyPatch.context() as patch:
+        if find_spec("torch"):
+            from torch.onnx._internal.exporter._registration import ONNXRegistry
+
+            from rac_export import onnx_parts
+
+            to_onnx, written = onnx_parts.to_onnx, {}
+
+            def once_for_each_graph(name, graph):
+                key = hashlib.sha256(b"".join(graph.to_files().values())).digest()
+                written[key] = written.get(key) or to_onnx(name, graph)
+                return copy.deepcopy(written[key])
+
+            patch.setattr(ONNXRegistry, "from_torchlib", cache(ONNXRegistry.from_torchlib))
+            patch.setattr(onnx_parts, "to_onnx", once_for_each_graph)
         yield
 
 

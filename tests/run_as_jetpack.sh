@@ -4,6 +4,7 @@
 set -euo pipefail
 toolkit=${1:?give the development environment\'s python}
 cd "$(dirname "$0")/.."
+export OMP_NUM_THREADS=1
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 

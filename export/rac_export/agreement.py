@@ -51,6 +51,8 @@ def check_scores(
                 raise RacError(
                     f"{engine} disagrees with PyTorch in part {part.name}: "
                     f"its scores are off by {error:.1%}, and {_SCORE_TOLERANCE[precision]:.1%} is allowed"
+                    + ". Choose a wider precision"
+                    * (precision != "fp32")
                 )
 
 

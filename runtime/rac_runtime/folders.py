@@ -70,4 +70,4 @@ def class_label(name: str, classes: Sequence[str], subject: str) -> int:
 
 
 def loosely(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()
+    return unicodedata.normalize("NFKC", name).casefold().rstrip(".")

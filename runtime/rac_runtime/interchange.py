@@ -45,7 +45,7 @@ def on_host(thing: Any) -> NDArray[Any] | None:
     if hasattr(thing, "__dlpack__") and not is_on_gpu(thing):
         try:
             return np.from_dlpack(thing)
-        except (BufferError, RuntimeError, TypeError) as error:
+        except (AttributeError, BufferError, RuntimeError, TypeError) as error:  # NumPy 1.21 has no DLPack
             raise BadArgument(f"this {type(thing).__name__} cannot be read: {summary(error)}") from error
     try:
         view = memoryview(thing)

@@ -29,19 +29,6 @@ from tests.support import error_of, succeeds
 FOLDERS = {"rac": "run_folder", "auto": "auto_folder", "compound": "compound_folder"}
 
 
-@pytest.fixture(scope="module", autouse=True)
-def each_part_is_exported_once():
-    to_onnx, known = onnx_parts.to_onnx, {}
-
-    def remembered(name, graph):
-        key = tuple(graph.to_files().values())
-        return known[key] if key in known else known.setdefault(key, to_onnx(name, graph))
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(onnx_parts, "to_onnx", remembered)
-        yield
-
-
 @pytest.fixture(
     scope="module", params=[(policy, p) for policy in FOLDERS for p in ("fp16", "int8")], ids="-".join
 )

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import textwrap
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -107,6 +108,9 @@ def train_trunk(data: Path, output: Path, recipe: Recipe, device: str = "cpu") -
             raise RacError(f"too few of the images in {data} can be read")
         if measured:
             preprocessing = _with_statistics(preprocessing, training)
+        log.info(
+            "%d classes: %s", len(classes), textwrap.shorten(", ".join(classes), 200, placeholder=" ...")
+        )
         log.info("Preprocessing: %s", as_options(preprocessing))
         work = "Fine-tuning" if recipe.fine_tunes else "Training as from scratch (see --fine-tune)"
         log.info("%s on %d images; %d are held out for calibration", work, len(training), len(validation))

@@ -165,7 +165,7 @@ def _labels(path: Path, header: _Row, rows: list[_Row], column: int) -> list[str
     if all(numbers.values()):
         return [number[1] for label in labels if (number := numbers[label])]
     spellings: dict[str, str] = {}
-    for label, _ in Counter(labels).most_common():
+    for label, _ in Counter(sorted(labels, reverse=True)).most_common():  # lower case wins a tie
         # A single letter's case is what tells classes of handwriting apart.
         usual = spellings.setdefault(label if len(label) == 1 else loosely(label), label)
         if usual != label:
