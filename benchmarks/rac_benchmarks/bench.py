@@ -15,10 +15,10 @@ from rac_benchmarks.machine import describe_machine, installed_cpu_engines
 from rac_benchmarks.report import Report, Speed, Sustained, hardware
 from rac_runtime import Classifier, RacError, Result
 from rac_runtime.bundle import Bundle, Manifest, part_file
-from rac_runtime.classifier import batched
 from rac_runtime.costs import CostProfile
 from rac_runtime.gpu.device import is_jetson
 from rac_runtime.images import Pixels
+from rac_runtime.intake import batched
 from rac_runtime.labelled import Sample, read_labelled, readable
 from rac_runtime.quality import compare
 

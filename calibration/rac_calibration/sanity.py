@@ -16,8 +16,8 @@ from rac_calibration.bounds import rate_p
 from rac_calibration.policy import outputs_of, trunk_batches
 from rac_calibration.trunk import Trunk
 from rac_runtime import Preprocessing, RacError
-from rac_runtime.classifier import batched
 from rac_runtime.errors import log
+from rac_runtime.intake import batched
 from rac_training.datasets import Labelled
 from rac_training.options import as_options
 from rac_training.scores import Scores, Unfit, as_logits
@@ -48,9 +48,8 @@ def check_size(model: nn.Module, preprocessing: Preprocessing, class_count: int 
     try:
         return Scores(model, preprocessing, class_count).checked_width()
     except Unfit as error:
-        for side in sorted(
-            {*_SIDES, preprocessing.height}, key=lambda side: abs(side - preprocessing.height)
-        ):
+        sides = sorted({*_SIDES, preprocessing.height}, key=lambda side: abs(side - preprocessing.height))
+        for side in sides:
             for values, advice in (((0.5,) * 3, "three values"), ((0.5,), "one value")):
                 if _runs(Scores(model, Preprocessing(side, side, values, values), class_count)):
                     raise RacError(
@@ -91,16 +90,13 @@ class Sanity:
                 100 * accuracy,
                 len(labels),
             )
-        if (
-            expected is not None
-            and rate_p(int(right.sum()), len(right), max(0, expected / 100 - _GAIN)) > _RISK
-        ):
+        least = max(0, (expected or 0) / 100 - _GAIN)
+        if expected is not None and rate_p(int(right.sum()), len(right), least) > _RISK:
             return
         finding = f"the model gets {accuracy:.0%} of the validation images right"
         confusion = confusion_matrix(labels, logits)
-        if cause := misordered(confusion, self._samples.classes) or self._better_preprocessing(
-            right[:_IMAGES]
-        ):
+        cause = misordered(confusion, self._samples.classes) or self._better_preprocessing(right[:_IMAGES])
+        if cause:
             way_out = f" (if all is as you meant, give --expect-accuracy {100 * accuracy:.0f})"
             raise RacError(f"{finding}, {cause}{way_out * (expected is None)}")
         # Guessing as often as the model does: one that always names the commonest class scores just that.
@@ -131,11 +127,8 @@ class Sanity:
         if not gains:
             return None
         best = max(gains, key=gains.__getitem__)
-        kind = (
-            "normalisation"
-            if replace(best, mean=self._given.mean, std=self._given.std) == self._given
-            else "size"
-        )
+        same_shape = replace(best, mean=self._given.mean, std=self._given.std) == self._given
+        kind = "normalisation" if same_shape else "size"
         return (
             f"and {(len(hits) + gains[best]) / len(right):.0%} with {as_options(best, self._given)}: "
             f"its {'channel order' if best.bgr != self._given.bgr else kind} is probably wrong"
@@ -163,12 +156,8 @@ class Sanity:
             images = self._images[batch]
             pixels = np.stack([other.prepare(self._samples[index][0]) for index in images.origins.tolist()])
             with torch.no_grad():
-                right += int(
-                    (
-                        as_logits(network(torch.from_numpy(pixels)), self._probabilities).argmax(1)
-                        == images.labels
-                    ).sum()
-                )
+                logits = as_logits(network(torch.from_numpy(pixels)), self._probabilities)
+            right += int((logits.argmax(1) == images.labels).sum())
         return right
 
 

@@ -155,10 +155,9 @@ def _with_two_logits(graph: Graph) -> Graph:
 
 
 def _only_reshapes(graph: Graph, node: Node) -> bool:
-    takes_the_one_output = node.kind in ("select", "slice") and graph.structure.specs.get(
-        node.refs[0]
-    ) == TensorSpec((1,))
-    return node.kind == "reshape" or takes_the_one_output
+    if node.kind in ("select", "slice"):  # as x[:, 0] does to a single output
+        return graph.structure.specs.get(node.refs[0]) == TensorSpec((1,))
+    return node.kind == "reshape"
 
 
 def _ending_in_logits(graph: Graph) -> Graph:

@@ -4,32 +4,27 @@ import atexit
 import os
 import threading
 import weakref
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Generator, Iterable, Mapping, Sized
 from contextlib import closing
-from copy import copy
-from functools import partial
-from itertools import chain, count, groupby, islice
+from itertools import chain, count, groupby
 from time import perf_counter
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import numpy as np
-from PIL import Image
 
 from rac_runtime.bundle import Precision
 from rac_runtime.counters import Counters, Tally
 from rac_runtime.cpu import available_cores
 from rac_runtime.errors import BadArgument, RacError
-from rac_runtime.frames import Frame, format_named
-from rac_runtime.images import Pixels, Preprocessing, check_pixels
-from rac_runtime.interchange import frames_of, is_on_gpu, on_host, stream_handle
+from rac_runtime.images import Pixels, Preprocessing
+from rac_runtime.intake import Batch, at_once, batches_of, is_a_stream, one_image
+from rac_runtime.interchange import stream_handle
 from rac_runtime.plan import Decision, OperatingPoint, Result
 from rac_runtime.session import Options, Session
 from rac_runtime.streaming import decoded_groups
 
-Item = TypeVar("Item")
 OnError = Callable[[int, RacError], object]
 _LIVE_FRAMES_AHEAD = 2
-_SINGLE = (str, bytes, bytearray, os.PathLike, Image.Image, Frame)
 
 
 class Classifier:
@@ -105,20 +100,13 @@ class Classifier:
         result is written to the start of the arrays in `out`, if that is given.
         """
         began, session = perf_counter(), self._session
-        if type(images) is Frame and not images.on_gpu and format is None:
-            result = self._run(session, images.pixels(session.preprocessing)[None], began)
-        elif (
-            format is None and (array := on_host(images)) is not None and _fits(array, session.preprocessing)
-        ):
-            result = self._run(session, array[None] if array.ndim == 3 else array, began)
+        pixels = session.preprocessing
+        if (ready := at_once(images, format, pixels)) is not None:
+            result = self._run(session, ready, began)
         else:
-            items, lasting = (
-                _items(images, format, stream_handle(stream)),
-                isinstance(images, Sequence) or is_on_gpu(images),
-            )
-            nothing = np.empty((0, *session.preprocessing.shape), np.uint8)
-            results = [self._run(session, batch) for batch in _batches(session, items, lasting)]
-            result = Result.join(results or [self._run(session, nothing)])
+            batches = batches_of(images, format, stream_handle(stream), pixels, session.group)
+            results = [self._run(session, batch) for batch in batches]
+            result = Result.join(results or [self._run(session, np.empty((0, *pixels.shape), np.uint8))])
             with self._lock:
                 self._tally.add_call(perf_counter() - began)
         return result if out is None else result.copied_to(out)
@@ -136,10 +124,7 @@ class Classifier:
         An image that cannot be read raises in its turn, or is passed over if `on_error` takes it.
         Up to `ahead` images wait to be decided: by default 2 from a source with no length, which may be live.
         """
-        single = isinstance(images, np.ndarray) and images.ndim < (
-            3 if format and images.shape[-1] > 4 else 4
-        )
-        if single or isinstance(images, _SINGLE) or not isinstance(images, Iterable):
+        if not is_a_stream(images, format):
             raise BadArgument("a stream is an iterable of images: give a single image to classify")
         if ahead is None:
             ahead = self._session.group if isinstance(images, Sized) else _LIVE_FRAMES_AHEAD
@@ -151,10 +136,8 @@ class Classifier:
         self, images: Iterable[Any], on_error: OnError | None, format: str | None, ahead: int
     ) -> Generator[Decision, None, None]:
         def prepare(image: object) -> tuple[Session, Pixels]:
-            session, items = self._session, list(_as_items(image, format, None))
-            if len(items) != 1:
-                raise BadArgument(f"each item of a stream must be one image, not {len(items)}")
-            return session, _prepared(session, items[0])
+            session = self._session
+            return session, one_image(image, format, session.preprocessing)
 
         positions = count()
         threads = self.threads if ahead > _LIVE_FRAMES_AHEAD else 1  # a live source may rewrite its file
@@ -231,7 +214,7 @@ class Classifier:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _run(self, session: Session, images: Pixels | list[Frame], began: float | None = None) -> Result:
+    def _run(self, session: Session, images: Batch, began: float | None = None) -> Result:
         """Counts as a call from `began`, if that is given."""
         with self._lock:
             scheduler = _open(session).scheduler
@@ -260,52 +243,3 @@ def _open(session: Session) -> Session:
     if not session.close.alive:
         raise RacError("this classifier is closed")
     return session
-
-
-def _fits(array: Pixels, preprocessing: Preprocessing) -> bool:
-    check_pixels(array, dimensions=(3, 4))
-    return array.shape[-3:] == preprocessing.shape
-
-
-def _items(images: Any, format: str | None, stream: int | None) -> Iterator[Any]:
-    whole = isinstance(images, _SINGLE) or not isinstance(images, Iterable)
-    array = on_host(images)
-    if array is not None and format is None:
-        return iter(array if array.ndim == 4 else [array])
-    each = [images] if whole or array is not None or is_on_gpu(images) else images
-    return chain.from_iterable(map(partial(_as_items, format=format, stream=stream), each))
-
-
-def _as_items(image: Any, format: str | None, stream: int | None) -> Sequence[Any]:
-    """Frames, or whatever `Preprocessing.prepare` takes."""
-    if isinstance(image, Frame):
-        if format and format_named(format) is not image.format:
-            raise BadArgument(f"this frame is not in {format}: a Frame takes its format when it is made")
-        if stream is not None and image.on_gpu:
-            image = copy(image)
-            image.stream = stream
-        return [image]
-    if format or is_on_gpu(image):
-        return frames_of(image, format or "rgb", stream)
-    return [image if (array := on_host(image)) is None else array]
-
-
-def _prepared(session: Session, item: Any) -> Pixels:
-    """A copy, since a camera may refill its buffer before the batch runs."""
-    preprocessing = session.preprocessing
-    return item.pixels(preprocessing).copy() if isinstance(item, Frame) else preprocessing.prepare(item)
-
-
-def _batches(session: Session, items: Iterable[Any], lasting: bool) -> Iterator[Pixels | list[Frame]]:
-    """Frames on the GPU that are not `lasting` run one by one, before their source refills a buffer."""
-    for on_gpu, alike in groupby(items, lambda item: isinstance(item, Frame) and item.on_gpu):
-        if on_gpu:
-            yield from batched(alike, session.group if lasting else 1)
-        else:
-            yield from map(np.stack, batched(map(partial(_prepared, session), alike), session.group))
-
-
-def batched(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
-    remaining = iter(items)
-    while batch := list(islice(remaining, size)):
-        yield batch

@@ -20,9 +20,10 @@ from rac_runtime import Classifier, Preprocessing, RacError
 from rac_runtime.costs import CostProfile
 from rac_training.cli import main as train
 from rac_training.datasets import Labelled
+from rac_training.stored_images import StoredImages
 from rac_training.weights import load_weights, read_record
 from tests.conftest import MODEL
-from tests.models import SmallNet
+from tests.models import PIXELS, SmallNet
 from tests.support import error_of, labelled_files, succeeds
 
 QUICK = ["--policy", "rac", "--layers", "3,5", "-k", 8, "--delta", 0.6]
@@ -90,6 +91,14 @@ def test_an_image_folder_that_lacks_a_class_is_matched_by_name(splits, tmp_path)
     training, validation = (ImageFolder(as_folders({s: splits[s]}, tmp_path) / s) for s in splits)
     assert validation[0][1] == 0
     assert Labelled(Subset(validation, [0]), training.classes)[0][1] == splits["val"][0][1] == 1
+
+
+def test_a_photo_that_an_image_folder_cannot_read_is_left_out(splits, tmp_path, caplog):
+    (as_folders(splits, tmp_path) / "val" / "bag" / "empty.jpg").touch()
+    folder = ImageFolder(tmp_path / "val")
+    stored = StoredImages.decode(Labelled(folder, folder.classes), PIXELS, tmp_path / "pixels")
+    assert len(stored) == len(folder) - 1
+    assert "empty.jpg" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -47,11 +47,8 @@ class Scores(nn.Module):
 
     def gives_probabilities(self) -> bool:
         """Whether a softmax or sigmoid follows the last layer, and the scores on a trial look the part."""
-        blank = torch.zeros(
-            2, *self._preprocessing.shape, dtype=torch.uint8, device=self.normalise.scale.device
-        )
         with torch.enable_grad():
-            scores = self.eval()._scores(self.normalise(blank).requires_grad_().clone())
+            scores = self.eval()._scores(self.normalise(self._blank()).requires_grad_().clone())
         values = scores.detach().nan_to_num(1 / scores.shape[1])
         sums_to_one = scores.shape[1] == 1 or bool((values[0].sum() - 1).abs() < 1e-3)
         return sums_to_one and bool(((values >= 0) & (values <= 1)).all()) and _squashes(scores.grad_fn)
@@ -60,9 +57,7 @@ class Scores(nn.Module):
         """How many scores it gives, on a trial with blank images."""
         try:
             with torch.no_grad():
-                return int(
-                    self.eval()(torch.zeros(2, *self._preprocessing.shape, dtype=torch.uint8)).shape[1]
-                )
+                return int(self.eval()(self._blank()).shape[1])
         except RacError:
             raise
         except Exception as error:  # the user's code may raise anything
@@ -71,6 +66,9 @@ class Scores(nn.Module):
                 f"the model fails on {len(pixels.mean)}x{pixels.height}x{pixels.width} images "
                 f"(check size, mean and std): {summary(error)}"
             ) from error
+
+    def _blank(self) -> Tensor:
+        return self.normalise.scale.new_zeros((2, *self._preprocessing.shape), dtype=torch.uint8)
 
 
 class Unfit(RacError):

@@ -11,8 +11,9 @@ from torch import Tensor
 from tqdm import tqdm
 
 from rac_runtime import Preprocessing
-from rac_runtime.classifier import batched
+from rac_runtime.errors import log, summary
 from rac_runtime.images import ImageSource
+from rac_runtime.intake import batched
 from rac_runtime.labelled import readable
 from rac_training.datasets import Labelled, shuffled
 from rac_training.rows import RowFile
@@ -35,12 +36,17 @@ class StoredImages:
     def decode(cls, samples: Labelled, preprocessing: Preprocessing, path: Path) -> "StoredImages":
         """Unreadable images are reported and left out. The progress bar takes its title from the path."""
 
-        def tagged(index: int) -> tuple[ImageSource, tuple[int, int]]:
-            image, label = samples[index]
-            return image, (label, index)
+        def tagged() -> Iterator[tuple[ImageSource, tuple[int, int]]]:
+            for index in shuffled(len(samples), 0):
+                try:
+                    image, label = samples[index]
+                except OSError as error:  # a Dataset decodes its files itself
+                    log.error("cannot read %s image %d: %s", path.name, index, summary(error))
+                else:
+                    yield image, (label, index)
 
         file, tags = RowFile(path, preprocessing.shape, np.uint8), list[tuple[int, int]]()
-        decoded = readable(map(tagged, shuffled(len(samples), 0)), preprocessing)
+        decoded = readable(tagged(), preprocessing)
         bar = tqdm(decoded, f"reading {path.name} images", len(samples), leave=False, disable=None)
         for batch in batched(bar, _BATCH):
             file.append(np.stack([pixels for pixels, _ in batch]))

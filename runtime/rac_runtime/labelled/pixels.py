@@ -8,10 +8,10 @@ from typing import TypeVar
 
 import numpy as np
 
-from rac_runtime.classifier import batched
 from rac_runtime.cpu import available_cores
 from rac_runtime.errors import RacError, UnreadableImage, log
 from rac_runtime.images import ImageSource, Pixels, Preprocessing
+from rac_runtime.intake import batched
 from rac_runtime.quality import Labels
 from rac_runtime.streaming import decoded_groups
 
