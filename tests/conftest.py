@@ -27,6 +27,11 @@ settings.load_profile("seeded")
 
 pytest_plugins = ["tests.simulation.fixtures"]
 
+# A GPU machine may lack the zoos, and none of these tests needs a GPU.
+collect_ignore = (
+    [] if find_spec("timm") else ["test_families.py", "training/test_models.py", "calibration/test_inputs.py"]
+)
+
 MODEL = "tests.models:SmallNet"
 
 

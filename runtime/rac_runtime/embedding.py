@@ -6,9 +6,13 @@ import logging
 import math
 import os
 import struct
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
+
+import numpy as np
 
 from rac_runtime.classifier import Classifier
 from rac_runtime.commands import printable
@@ -22,6 +26,8 @@ _BAD_ARGUMENT, _BAD_HANDLE, _FAILED, _INTERNAL = 1, 2, 3, 5
 _FRAME, _RESULT = struct.Struct("PNiiiiPiiP"), struct.Struct("iif?0i")
 _COUNTERS = struct.Struct(f"3Q5di{MAX_EXITS}Q{MAX_EXITS}d")
 _FORMAT_NAMES = dict(enumerate(FORMATS))
+# Every address, less 1, as an offset: a view made for each call would cost more than the rest of it.
+_MEMORY = memoryview((ctypes.c_ubyte * sys.maxsize).from_address(1))
 
 
 class _Options(ctypes.Structure):
@@ -79,18 +85,19 @@ def classify(handle: int, frames: int, count: int, results: int) -> None:
     classifier = _open[handle][0]
     if not (frames and results and count <= MAX_FRAMES):
         raise BadArgument(f"frames and results must not be null, and count at most {MAX_FRAMES}")
-    fields = (ctypes.c_char * (count * _FRAME.size)).from_address(frames)
-    target = (ctypes.c_char * (count * _RESULT.size)).from_address(results)
     if count == 1:  # a camera's call, for which each microsecond counts
-        label, decided, confidence, stage = classifier.classify(_frame(*_FRAME.unpack(fields)))
-        _RESULT.pack_into(target, 0, label.item(), stage.item(), confidence.item(), decided.item())
+        fields = _FRAME.unpack_from(_MEMORY, frames - 1)
+        shape = fields[0] and _plain_shape(fields[1:])
+        image = np.ndarray(shape, np.uint8, _MEMORY, fields[0] - 1) if shape else _frame(*fields)
+        label, decided, confidence, stage = classifier.classify(image)
+        _RESULT.pack_into(_MEMORY, results - 1, label.item(), stage.item(), confidence.item(), decided.item())
         return
-    label, decided, confidence, stage = classifier.classify(
-        [_frame(*own) for own in _FRAME.iter_unpack(fields)]
-    )
-    target.raw = b"".join(
-        map(_RESULT.pack, *(column.tolist() for column in (label, stage, confidence, decided)))
-    )
+    images = [_frame(*_FRAME.unpack_from(_MEMORY, frames - 1 + row * _FRAME.size)) for row in range(count)]
+    label, decided, confidence, stage = classifier.classify(images)
+    for row, result in enumerate(
+        zip(*(c.tolist() for c in (label, stage, confidence, decided)), strict=True)
+    ):
+        _RESULT.pack_into(_MEMORY, results - 1 + row * _RESULT.size, *result)
 
 
 def set_point(handle: int, name: int) -> None:
@@ -110,7 +117,7 @@ def class_name(handle: int, label: int, name: int) -> None:
 
 
 def counters(handle: int, target: int, reset: int) -> None:
-    memory = (ctypes.c_char * _COUNTERS.size).from_address(_given(target, "counters"))
+    offset = _given(target, "counters") - 1
     now = _open[handle][0].counters(bool(reset))
     shares, no_decision = now.calibrated or ((math.nan,) * len(now.exits), math.nan)
     exits, shares = ((*values, *(0,) * MAX_EXITS)[:MAX_EXITS] for values in (now.exits, shares))
@@ -119,7 +126,7 @@ def counters(handle: int, target: int, reset: int) -> None:
         (now.mean_ms, now.p50_ms, now.p99_ms, now.max_ms),
     )
     _COUNTERS.pack_into(
-        memory, 0, *totals, no_decision, *times, min(len(now.exits), MAX_EXITS), *exits, *shares
+        _MEMORY, offset, *totals, no_decision, *times, min(len(now.exits), MAX_EXITS), *exits, *shares
     )
 
 
@@ -161,6 +168,13 @@ def _frame(
         on_gpu=on_gpu != 0,
         stream=stream or None,
     )
+
+
+@lru_cache(maxsize=64)
+def _plain_shape(layout: tuple[int, ...]) -> tuple[int, int, int] | None:
+    """Of frames that are an RGB array on the host. A camera's layout is checked only once."""
+    frame = _frame(1, *layout)
+    return (frame.height, frame.width, 3) if frame.is_plain_rgb and not frame.on_gpu else None
 
 
 def _given(address: int, name: str) -> int:

@@ -132,10 +132,13 @@ class Frame:
             raise BadArgument(f"this {type(buffer).__name__} is not one contiguous buffer") from error
         return cls(flat.ctypes.data, width, height, format, stride, size=flat.size or -1, owner=flat)
 
+    @property
+    def is_plain_rgb(self) -> bool:
+        return self.format is FORMATS["rgb"] and self.stride == 3 * self.width
+
     def fits(self, preprocessing: Preprocessing) -> bool:
         """Whether it is the model's input already."""
-        same_size = self.height == preprocessing.height and self.width == preprocessing.width
-        return same_size and self.format is FORMATS["rgb"] and self.stride == 3 * self.width
+        return self.is_plain_rgb and (self.height, self.width, 3) == preprocessing.shape
 
     def pixels(self, preprocessing: Preprocessing) -> Pixels:
         """The model's input, which may be a view. Colours are converted last, where pixels are few."""

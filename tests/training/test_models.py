@@ -1,6 +1,7 @@
 """Each way of naming a model gives that model, and the preprocessing that it carries."""
 
 import io
+import sys
 import zipfile
 
 import numpy as np
@@ -60,6 +61,18 @@ def test_options_replace_what_a_model_carries():
 def test_an_unknown_model_is_named(name, cause):
     with pytest.raises(RacError, match=cause):
         build_model(name, 2)
+
+
+def test_a_builder_in_a_file_imports_its_neighbours_and_brings_a_timm_model_s_preprocessing(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "my_settings.py").write_text("NAME = 'test_resnet'")
+    (tmp_path / "my net.py").write_text(
+        "import timm, my_settings\nbuild = lambda: timm.create_model(my_settings.NAME)"
+    )
+    model = build_model(f"{tmp_path / 'my net.py'}:build", None)
+    assert carried_preprocessing(model)["height"] == timm.get_pretrained_cfg("test_resnet").input_size[1]
 
 
 def test_only_plain_names_are_taken_from_weights():
