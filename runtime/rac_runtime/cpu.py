@@ -64,12 +64,12 @@ class CpuExecutor:
         self, bundle: Bundle, plan: Plan, engine: EngineFactory, max_batch: int, threads: int, join: bool
     ) -> None:
         self._arrays = {n: np.zeros(*plan.layout(n, max_batch)) for n in (*plan.tensors, *plan.thresholds)}
+        pools = sum(part.macs >= _MACS_WORTH_A_POOL for part in plan.parts)
 
         def bindings(part: Part) -> _Bindings | _SelectiveBindings:
             pool = threads if part.macs >= _MACS_WORTH_A_POOL else 1
-            loaded = engine(
-                bundle, part, Placement(threads=pool, max_batch=max_batch, alone=len(plan.parts) == 1)
-            )
+            placement = Placement(threads=pool, max_batch=max_batch, alone=pool > 1 and pools == 1)
+            loaded = engine(bundle, part, placement)
             return (_SelectiveBindings if part.enabled_by else _Bindings)(plan, part, loaded, self._arrays)
 
         def parts(stage: int) -> Sequence[Part]:

@@ -104,7 +104,7 @@ class Session:
             log.warning("The %s engine may compute this %s bundle in fp32 here", self.engine, self.precision)
         if on_cpu and options.schedule:
             raise RacError("a schedule is for a GPU: choose the device cuda or jetson")
-        shared = cache(engine)  # so that a shortcut loads no weights again
+        shared = cache(engine)  # so that a shortcut on one thread loads no weights again
         for plan in plans:
             # A shortcut through several segments is no stage that was stored as one model.
             join = self.engine in CPU_ENGINES and plan.stages[-1] == self.plan.stages[-1]

@@ -31,7 +31,7 @@ class Placement:
     threads: int = 1
     max_batch: int = 1
     alone: bool = False
-    """No other part shares the cores, so idle threads may spin."""
+    """No other part has a pool of threads, so idle threads may spin."""
 
 
 class Engine(Protocol):
