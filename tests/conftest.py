@@ -82,7 +82,7 @@ def quick_exports():
                 written[key] = written.get(key) or to_onnx(name, graph)
                 return copy.deepcopy(written[key])
 
-            patch.setattr(ONNXRegistry, "from_torchlib", cache(ONNXRegistry.from_torchlib))
+            patch.setattr(ONNXRegistry, "from_torchlib", staticmethod(cache(ONNXRegistry.from_torchlib)))
             patch.setattr(onnx_parts, "to_onnx", once_for_each_graph)
         yield
 
