@@ -31,9 +31,9 @@ wheelhouse: $(VENV)/.toolkit
 
 $(VENV)/.toolkit: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[cpu]"
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable ".[cpu]"
 	touch $@
 
 $(VENV)/.development: $(VENV)/.toolkit
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[cpu,dev]"
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable ".[cpu,dev]"
 	touch $@

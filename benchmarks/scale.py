@@ -66,8 +66,8 @@ def main(data: Path, work: Path, prepare: bool) -> None:
     cost = make("rac-calibrate", work / "wide-run", *pretrained)
     if prepare:
         return
-    same_budget = ["--weights", weights, "--data", many, "--time-budget", 15]
-    figures["50,000 photos, 10 classes"] = make("rac-calibrate", work / "many-run", *same_budget)
+    options = ["--weights", weights, "--data", many, "--time-budget", 10]
+    figures["50,000 photos, 10 classes"] = make("rac-calibrate", work / "many-run", *options)
     figures["5,000 photos, 1,000 classes"] = {"peak_memory_mb": cost["peak_memory_mb"]}
     write_file(RESULTS / "scale.json", to_json(figures))
     write_tables()

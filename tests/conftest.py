@@ -3,6 +3,7 @@
 import copy
 import fcntl
 import hashlib
+import os
 import shutil
 from functools import cache
 from importlib.util import find_spec
@@ -36,7 +37,8 @@ MODEL = "tests.models:SmallNet"
 
 
 def pytest_addoption(parser):
-    parser.addoption("--work", type=Path, help="keep the trained model and its bundle here, or reuse them")
+    text = "keep the trained model and its bundle here, or reuse them"
+    parser.addoption("--work", type=Path, default=os.environ.get("RAC_TEST_WORK"), help=text)
 
 
 @cache

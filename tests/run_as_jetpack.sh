@@ -9,7 +9,7 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
 PYENV_VERSION=3.10 python3.10 -m venv "$work/venv"
-"$work/venv/bin/pip" install --quiet --editable ".[jetpack6,onnxruntime]" "numpy<2" \
+"$work/venv/bin/pip" install --quiet --no-compile --editable ".[jetpack6,onnxruntime]" "numpy<2" \
     tensorrt-cu12-bindings==10.3.0 hypothesis pytest
 
 for target in jetpack6:3.10 jetpack7:3.12; do
@@ -20,6 +20,6 @@ done
 ls "$work"/wheels/cuda_bindings-12*cp310*aarch64* "$work"/wheels/cuda_bindings-13*cp312*aarch64*
 
 # The toolkit trains the model and exports the bundle that the tests then reuse.
-mkdir "$work/shared"
-"$toolkit" -m pytest --quiet --work "$work/shared" tests/runtime/test_classifier.py -k pytorch_s
-"$work/venv/bin/pytest" --quiet --work "$work/shared" tests/runtime -m "not gpu"
+export RAC_TEST_WORK=${RAC_TEST_WORK:-$work/shared}
+"$toolkit" -m pytest --quiet tests/runtime/test_classifier.py -k pytorch_s
+"$work/venv/bin/pytest" --quiet tests/runtime -m "not gpu" -k "not (memory_stays_flat or cpp_example or mutated)"

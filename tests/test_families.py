@@ -22,7 +22,6 @@ from rac_export.export import export
 from rac_runtime import Classifier, Preprocessing
 from rac_runtime.costs import CostProfile
 from rac_training.normalise import Normalise
-from tests.models import trunk_of
 from tests.support import labelled_files
 
 CLASSES = ["bag", "sneaker", "trouser"]
@@ -95,26 +94,25 @@ def assert_bundle_matches(run, model, samples, folder):
     assert (result.exit == 0).mean() > 0.3
 
 
+class LateBanks:
+    def design(self, job):
+        layers = [number for number, layer in job.trunk.layers.items() if layer.shape[1] > 1]
+        return RacPolicy(layers[-3:-1], 8, 0.6).design(job)
+
+
 @pytest.mark.parametrize("family", [name for name in FAMILIES if name != "ViT"])
 def test_a_family_has_relevance_cuts_and_a_bundle(family, sets, tmp_path):
     model = trained(family, sets[0])
-    trunk, (images, labels) = trunk_of(model, 3, PIXELS), tensors(sets[1][::40])
+    options = {"classes": CLASSES, "preprocessing": PIXELS, "expected_accuracy": 80}
+    run = calibrate(model, *sets, policy=LateBanks(), **options)
+    assert_bundle_matches(run, model, sets[1], tmp_path / "bundle")
+
+    trunk, (images, labels) = run.trunk, tensors(sets[1][::40])
     stem = trunk.layers[1].tensor
     relevance = propagate(trunk.graph, images, F.one_hot(labels, 3).float(), [stem])[stem]
     assert relevance.isfinite().all()
     assert relevance.flatten(1).any(1).all()
     assert low_resolution_net(trunk, 16, 3).eval()(images).shape == (len(images), 3)
-
-    layers = [number for number, layer in trunk.layers.items() if layer.shape[1] > 1][-3:-1]
-    run = calibrate(
-        model,
-        *sets,
-        classes=CLASSES,
-        preprocessing=PIXELS,
-        policy=RacPolicy(layers, 8, 0.6),
-        expected_accuracy=80,
-    )
-    assert_bundle_matches(run, model, sets[1], tmp_path / "bundle")
 
 
 def test_a_vision_transformer_gets_a_front_net(sets, tmp_path):

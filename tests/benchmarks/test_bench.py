@@ -35,7 +35,7 @@ def test_the_report_holds_both_contenders_and_the_bundle_s_decisions(bundle, dat
 
 def test_bad_input_gets_one_line(bundle, data, tmp_path):
     test = ["--data", data / "test"]
-    assert "no folder" in error_of(main, bundle, "--data", tmp_path / "nowhere")
+    assert "no file or folder" in error_of(main, bundle, "--data", tmp_path / "nowhere")
     assert "there are 5" in error_of(main, bundle, *test, "--limit", 5, "--batch", 8)
     assert "from 0 to 1" in error_of(main, bundle, *test, "--delta", 2)
     assert "a GPU's streams" in error_of(main, bundle, *test, "--trace", tmp_path / "trace.json")

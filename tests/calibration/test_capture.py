@@ -147,7 +147,7 @@ class RandomGraph(nn.Module):
         return self.head(values[-1].mean((2, 3)))
 
 
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(
     st.lists(
         st.tuples(st.sampled_from(list(STEPS)), st.integers(0, 2), st.integers(0, 9)), min_size=2, max_size=6

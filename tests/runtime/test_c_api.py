@@ -8,6 +8,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -73,7 +74,16 @@ def host(hosts, images, tmp_path):
 
     def run(mode, *more, bundle=BUNDLE, kind="sanitized"):
         line = [hosts[kind], mode, bundle, tmp_path / "images.rgb", *map(str, (16, *more))]
-        result = subprocess.run(line, capture_output=True, text=True, env=BARE, cwd=tmp_path, timeout=300)
+        # The sanitizer's dlopen forgets where ONNX Runtime keeps its own libraries.
+        engine = {"LD_LIBRARY_PATH": str(Path(find_spec("onnxruntime").origin).with_name("capi"))}
+        result = subprocess.run(
+            line,
+            capture_output=True,
+            text=True,
+            env=BARE | engine if kind == "sanitized" else BARE,
+            cwd=tmp_path,
+            timeout=300,
+        )
         assert (result.returncode, result.stderr) == (0, ""), result.stdout
         return result.stdout
 

@@ -169,8 +169,8 @@ def test_a_table_with_splits_and_both_numbers_and_names(tmp_path):
         "c.png,0,zebra,train",
     )
     labelled = read_labelled(path, ["train"])
-    assert (labelled.classes, named(labelled)) == (["Zebra", "ant"], [("a.png", "ant"), ("c.png", "Zebra")])
-    assert named(read_labelled(path, ["val"])) == [("b.png", "Zebra")]
+    assert (labelled.classes, named(labelled)) == (["zebra", "ant"], [("a.png", "ant"), ("c.png", "zebra")])
+    assert named(read_labelled(path, ["val"])) == [("b.png", "zebra")]
 
 
 @pytest.mark.parametrize(
