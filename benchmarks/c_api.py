@@ -10,6 +10,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,7 @@ from tables import write_tables
 from workloads import HERE, RESULTS, load_images, run_command
 
 _CALLS, _OPENS = 1_000_000, 1000
+_TINY = HERE.parent / "tests" / "stored" / "version4" / "bundle"
 _TURN = 50
 _FRAMES = 40
 
@@ -101,24 +103,25 @@ def main(bundle: Path, data: Path, large: Path, photos: Path) -> None:
         images.tofile(prefix / "images.rgb")
         host = build(HERE.parent / "tests" / "runtime" / "host.c", prefix)
 
-        def run_host(mode: str, *more: int) -> Any:
-            line = [host, mode, bundle, prefix / "images.rgb", *map(str, (images.shape[1], *more))]
+        def run_host(mode: str, own: Path, side: int, *more: int) -> Any:
+            line = [host, mode, own, prefix / "images.rgb", *map(str, (side, *more))]
             return np.loadtxt(io.BytesIO(subprocess.check_output(line)), np.float32)
 
         expected = np.column_stack(Result.join(list(map(classifier.classify, images))))
         figures: dict[str, Any] = {
             "images": len(images),
-            "identical": int((run_host("single") == expected).all(1).sum()),
+            "identical": int((run_host("single", bundle, images.shape[1]) == expected).all(1).sum()),
         }
         timer = ctypes.CDLL(os.fspath(build(HERE / "c_timer.c", prefix, "-shared", "-fPIC")))
         figures["calls"] = {"32 px RGB": side_by_side(timer, bundle, images, "rgb")} | {
             f"1080p {format.upper()} to 224 px": side_by_side(timer, large, frames, format)
             for format, frames in full_hd(photos)
         }
-        figures["resident_kb_by_tenths"] = {
-            "1,000,000 calls": run_host("soak", _CALLS, 0).tolist(),
-            "1,000 opens and closes": run_host("soak", 0, _OPENS).tolist(),
-        }
+        Bundle(_TINY).reference()[0].tofile(prefix / "images.rgb")
+        soaks = {"1,000,000 calls": (_CALLS, 0), "1,000 opens and closes": (0, _OPENS)}
+        with ThreadPoolExecutor() as both:  # these are not timed
+            sizes = both.map(lambda counts: run_host("soak", _TINY, 16, *counts).tolist(), soaks.values())
+            figures["resident_kb_by_tenths"] = dict(zip(soaks, sizes, strict=True))
     write_file(RESULTS / "c-api.json", to_json(figures))
     write_tables()
 

@@ -98,7 +98,8 @@ def main(data: Path, work: Path, prepare: bool, families: tuple[str, ...]) -> No
             write_file(
                 path, to_json((json.loads(path.read_text()) if path.exists() else {}) | {family: figures})
             )
-            write_tables()
+    if not prepare:
+        write_tables()
 
 
 if __name__ == "__main__":

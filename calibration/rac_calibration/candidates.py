@@ -71,7 +71,7 @@ def train_pool(job: Job, minutes: float | None) -> Pool:
         nets = chain(
             _specialists(job, unseen.logits, mirror, budget), _fronts(job, seen.logits, mirror, budget)
         )
-        for candidate, net in nets:
+        for candidate, net in list(nets):  # all train first, or scoring one would use the time of the next
             graph = guarded(capture(net, {IMAGES: trunk.images}, [f"{candidate.name}_logits"]))
             trained.append((candidate, graph, outputs_of(graph, _unseen(job, candidate.name))))
     rows = slice(None if frames_fit(unseen.logits, len(job.validation)) else len(job.validation))
