@@ -27,7 +27,7 @@ kernels: setup
 GPU_PYTHON ?= 3.12
 wheelhouse: $(VENV)/.toolkit
 	$(BIN)/pip download --quiet --dest $@ --python-version $(GPU_PYTHON) --only-binary :all: \
-		beautifulsoup4 click filelock hypothesis msgspec nvidia-ml-py pillow pytest setuptools tqdm
+		beautifulsoup4 click filelock hypothesis jinja2 msgspec nvidia-ml-py pillow pytest setuptools tqdm
 
 $(VENV)/.toolkit: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

@@ -45,3 +45,9 @@ def rewrite(folder, name, content):
     index = json.loads((folder / "index.json").read_text())
     index["sha256"][name] = hashlib.sha256(content).hexdigest()
     (folder / "index.json").write_text(json.dumps(index))
+
+
+def cells(page, section):
+    """The text of a report's table, without its head."""
+    rows = page.select(f"{section} table > tr")
+    return [[cell.text.strip() for cell in row.select("th, td")] for row in rows]

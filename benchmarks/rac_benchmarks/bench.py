@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,7 +21,7 @@ from rac_runtime.gpu.device import is_jetson
 from rac_runtime.images import Pixels
 from rac_runtime.intake import batched
 from rac_runtime.labelled import Sample, read_labelled, readable
-from rac_runtime.quality import compare
+from rac_runtime.quality import Labels, compare
 
 ALL = "all"
 # Turns are long enough for warm caches, and short enough that a drifting machine slows all alike.
@@ -28,6 +29,18 @@ _IMAGES_PER_TURN = 128
 _BYTES_PER_TURN = 4 << 20
 _SUSTAINED_SECONDS = 2.0
 _SUSTAINED_BYTES = 256 << 20
+
+
+class Measurement(NamedTuple):
+    """The figures, and what they were worked out from."""
+
+    report: Report
+    samples: list[Sample]
+    labels: Labels
+    ours: Result
+    trunk: Result
+    seconds: tuple[list[float], list[float]]
+    """Of each call: ours, then the whole model's."""
 
 
 def shuffled_samples(data: Path, manifest: Manifest, limit: int | None) -> list[Sample]:
@@ -55,7 +68,7 @@ def benchmark(
     point: str | None = None,
     thresholds: Mapping[str, float] | None = None,
     with_costs: bool = False,
-) -> Report:
+) -> Measurement:
     """Decoding is not timed. The engine "all" is each that is installed, and the fastest counts."""
     stored = Bundle(bundle)
     manifest = stored.manifest
@@ -82,7 +95,7 @@ def benchmark(
                 if not peers:
                     raise
                 absent[name] = str(error)
-        first_turn = _race([*engines, *peers], samples, manifest)
+        first_turn = race([*engines, *peers], samples, manifest)
         speeds = {contender: _speed(contender) for contender in (*engines, *peers)}
         ours, whole = (
             min(side, key=lambda contender: speeds[contender].mean_ms) for side in (engines, peers)
@@ -103,14 +116,15 @@ def benchmark(
     if manifest.original:  # accuracy is owed to the user's model, not to its rounded copy
         with Classifier(bundle, device, threads, engine=settings.engine, whole="fp32") as original:
             trunk = original.classify(path for path, _ in samples)
+    result, labels = Result.join(ours.results), np.array([label for _, label in samples])
     quality = compare(
-        Result.join(ours.results),
+        result,
         trunk,
-        np.array([label for _, label in samples]),
+        labels,
         manifest.plan.exit_ops(manifest.whole, settings.thresholds),
         manifest.calibration["validation"]["added_parameters"],
     )
-    return Report(
+    report = Report(
         device=device,
         engine=settings.engine,
         precision=manifest.precision,
@@ -131,6 +145,7 @@ def benchmark(
         calibration=manifest.calibration,
         machine=machine,
     )
+    return Measurement(report, samples, labels, result, trunk, (ours.seconds, whole.seconds))
 
 
 def _engines(bundle: Bundle, device: str) -> tuple[list[str], dict[str, str]]:
@@ -143,7 +158,7 @@ def _engines(bundle: Bundle, device: str) -> tuple[list[str], dict[str, str]]:
     return installed, {}
 
 
-def _race(contenders: list[Contender], samples: list[Sample], manifest: Manifest) -> Pixels:
+def race(contenders: list[Contender], samples: list[Sample], manifest: Manifest) -> Pixels:
     """Returns the first turn's images."""
     batch = contenders[0].batch
     per_turn = min(_IMAGES_PER_TURN, _BYTES_PER_TURN / math.prod(manifest.preprocessing.shape))

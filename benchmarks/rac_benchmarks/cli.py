@@ -5,16 +5,16 @@ from typing import Any
 
 import click
 
-from rac_benchmarks.bench import benchmark, pixels_of, shuffled_samples
+from rac_benchmarks.bench import benchmark, pixels_of
+from rac_benchmarks.page import report_page
 from rac_benchmarks.report import report_text
 from rac_benchmarks.trace import chrome_trace, trace
 from rac_runtime import RacError
 from rac_runtime.bundle import MAX_BATCH, Bundle
-from rac_runtime.commands import PATH, command, runtime_options
+from rac_runtime.commands import FILE, PATH, command, runtime_options
 from rac_runtime.storage import to_json, write_file
 
 _TRACED_IMAGES = 100
-_FILE = click.Path(dir_okay=False, path_type=Path)
 
 
 @command
@@ -22,14 +22,16 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 @click.option("--data", type=PATH, required=True, help="Test images: class folders, .csv or .npz.")
 @click.option("--batch", type=click.IntRange(1, MAX_BATCH), default=1, help="Images per call.")
 @click.option("--limit", type=click.IntRange(1), help="Use only this many images, drawn at random.")
-@click.option("--json", "json_path", type=_FILE, help="Also write the figures here.")
-@click.option("--cost-profile", type=_FILE, help="Write what work costs on this device, for rac-calibrate.")
-@click.option("--trace", "trace_path", type=_FILE, help="Write when each part ran on the GPU, for Perfetto.")
+@click.option("--json", "json_path", type=FILE, help="Also write the figures here.")
+@click.option("--report", "page", type=FILE, help="Write an HTML report, with the other points timed too.")
+@click.option("--cost-profile", type=FILE, help="Write what work costs on this device, for rac-calibrate.")
+@click.option("--trace", "trace_path", type=FILE, help="Write when each part ran on the GPU, for Perfetto.")
 @runtime_options
 def main(
     bundle: Path,
     data: Path,
     json_path: Path | None,
+    page: Path | None,
     cost_profile: Path | None,
     trace_path: Path | None,
     **options: Any,
@@ -44,14 +46,18 @@ def main(
         raise RacError(
             "a cost profile needs a bundle with early exits: one stage cannot tell the costs apart"
         )
-    report = benchmark(bundle, data, with_costs=bool(cost_profile), **options)
+    measured = benchmark(bundle, data, with_costs=bool(cost_profile), **options)
+    report = measured.report
     click.echo(report_text(report))
     if json_path:
         write_file(json_path, to_json(report))
     if cost_profile:
         write_file(cost_profile, to_json(report.cost_profile))
+    if page:
+        write_file(page, report_page(Bundle(bundle), measured))
+        click.echo(f"\nWrote {page}")
     if trace_path:
         stored = Bundle(bundle)
-        images = pixels_of(shuffled_samples(data, stored.manifest, _TRACED_IMAGES), stored.manifest)
+        images = pixels_of(measured.samples[:_TRACED_IMAGES], stored.manifest)
         traces = trace(stored, images, report.engine, report.ours.schedule, report.thresholds)
         write_file(trace_path, to_json(chrome_trace(traces)))

@@ -60,13 +60,14 @@ def main(output: Path, epochs: int) -> None:
     write_images(output)
     weights, images, tests = output / "trunk.safetensors", output / "train", output / "test"
     recipe = ["--model", "vgg16", "--width", 24, "--epochs", epochs, "--batch", 64, "--val-fraction", 0.18]
+    page = output / "report.html"
     budget = ["--time-budget", f"{_BUDGET_SECONDS_PER_EPOCH * epochs}s"]
     steps: list[tuple[str, click.Command, list[object]]] = [
         ("rac-train", train, [*recipe, "--data", images, "-o", weights]),
         ("rac-calibrate", calibrate, ["--weights", weights, "--data", images, *budget, "-o", output / "run"]),
         ("rac-export", export, [output / "run", "-o", output / "bundle"]),
         ("rac-run", run, [output / "bundle", *(tests / name / "000.png" for name in CLASSES[:4])]),
-        ("rac-bench", bench, [output / "bundle", "--data", tests, "--threads", 1]),
+        ("rac-bench", bench, [output / "bundle", "--data", tests, "--threads", 1, "--report", page]),
     ]
     for name, step, values in steps:
         arguments = list(map(str, values))

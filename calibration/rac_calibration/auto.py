@@ -9,6 +9,7 @@ from rac_calibration.candidates import train_pool
 from rac_calibration.capture import capture
 from rac_calibration.cascade import Cascade, Trial
 from rac_calibration.certification import Certification
+from rac_calibration.forecast import DELTAS
 from rac_calibration.fused_gates import ShortcutGate
 from rac_calibration.graph import Graph
 from rac_calibration.local_costs import measure_costs
@@ -19,6 +20,7 @@ from rac_calibration.targets import Guarantees
 from rac_calibration.teaching import check_minutes
 from rac_calibration.trunk import Trunk
 from rac_runtime import RacError
+from rac_runtime.bundle import as_evidence
 from rac_runtime.costs import CostProfile
 from rac_runtime.errors import log
 from rac_runtime.plan import DEFAULT_POINT, OperatingPoint, Shortcut, TensorSpec, Threshold
@@ -91,6 +93,7 @@ class AutoPolicy:
             settings={
                 "policy": "auto",
                 "parts": {member.name: member.description for member in cascade.members},
+                "layers": [member.layer for member in cascade.members if member.layer],
                 "guarantees": asdict(self.guarantees),
                 "no_decision_budget": 100 * certification.budget,
                 "certifying_images": pool.certifying_images,
@@ -100,7 +103,9 @@ class AutoPolicy:
                 "expected_worst_latency": float(cascade.costs[-1]),
                 "expected_speed_up": {name: 1 / trial.cost(point.setting) for name, point in points.items()},
             },
-            evidence={},
+            evidence=as_evidence(pool.relevance),
+            sweep=[trial.result(points[DEFAULT_POINT].setting._replace(delta=d)) for d in DELTAS.tolist()],
+            exit_costs=cascade.costs,
             result=results[DEFAULT_POINT],
             trunk_logits=pool.logits[TRUNK][: len(pool.labels)],
             labels=pool.labels,

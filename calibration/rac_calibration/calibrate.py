@@ -4,6 +4,7 @@ import math
 import os
 import tempfile
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -17,7 +18,8 @@ from rac_calibration.graph import Graph
 from rac_calibration.job import prepared_job
 from rac_calibration.policy import Design, Policy
 from rac_calibration.pool import Pool
-from rac_calibration.run import Run, first_verdict, plan_of
+from rac_calibration.report import report_page
+from rac_calibration.run import REPORT, Run, plan_of
 from rac_calibration.sanity import check_size
 from rac_calibration.trunk import float_copy
 from rac_runtime import Preprocessing, RacError
@@ -80,7 +82,12 @@ def calibrate(
         images = kept.pixels().numpy()
     whole = capture(_Whole(job.trunk.graph), {IMAGES: job.trunk.images}, ["verdict"])
     manifest, graphs = _describe(design, whole, classes, preprocessing, len(job.training))
-    return Run(manifest, graphs, images, kept.labels.numpy(), design.evidence, design.files, skipped)
+    run = Run(manifest, graphs, images, kept.labels.numpy(), design.evidence, design.files, skipped)
+    # Only from a list: a Dataset would decode each image again, and gives no name with it.
+    sources = [validation[row][0] for row in kept.origins.tolist()] if isinstance(validation, list) else []
+    return _with_report(
+        run, design, [Path(s).name if isinstance(s, str | os.PathLike) else "" for s in sources]
+    )
 
 
 def retarget(run: Run, policy: AutoPolicy) -> Run:
@@ -95,7 +102,11 @@ def retarget(run: Run, policy: AutoPolicy) -> Run:
     manifest, graphs = _describe(
         design, run.graphs["whole"], old.classes, old.preprocessing, old.calibration["training_images"]
     )
-    return Run(manifest, graphs, run.images, run.labels, design.evidence, design.files, run.skipped)
+    return _with_report(replace(run, manifest=manifest, graphs=graphs, files=design.files), design, [])
+
+
+def _with_report(run: Run, design: Design, file_names: Sequence[str]) -> Run:
+    return replace(run, files={**run.files, REPORT: report_page(run, design, file_names)})
 
 
 def _describe(
@@ -104,7 +115,7 @@ def _describe(
     points = {name: point for name, (point, _) in design.points.items()}
     plan = plan_of(design.stages, design.thresholds, points, design.switches, design.shortcut)
     whole_plan = plan_of([{"whole": whole}], {}, {}, {})
-    baseline, labels = first_verdict([SoftmaxGate()(design.trunk_logits)]), design.labels.numpy()
+    baseline, labels = design.baseline, design.labels.numpy()
     settings = [
         (plan.defaults, design.result),
         *((p.thresholds, result) for p, result in design.points.values()),

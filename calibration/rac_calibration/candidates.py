@@ -9,7 +9,6 @@ import torch
 from scipy import stats
 from torch import Tensor, nn
 
-from rac_calibration.anchors import confusion_matrix, find_anchors, learn_classes
 from rac_calibration.banks import MAX_BANK_WEIGHTS, train_banks
 from rac_calibration.capture import capture
 from rac_calibration.features import Features, Tap
@@ -27,9 +26,11 @@ from rac_calibration.small_nets import (
     parameter_count,
     shallow_net,
 )
+from rac_calibration.specialists import learn_classes
 from rac_calibration.teaching import Allowance, Budget, distilled_targets, may_mirror, teach
 from rac_calibration.trunk import Layer, Trunk
 from rac_runtime import RacError
+from rac_runtime.confusion import find_anchors
 from rac_runtime.errors import log
 from rac_runtime.plan import IMAGES
 
@@ -65,7 +66,7 @@ def train_pool(job: Job, minutes: float | None) -> Pool:
         raise RacError(
             f"the model's scores are not finite on {broken} images, such as blank ones: remove them"
         )
-    trained = list(_banks(job, seen, unseen, budget))
+    relevance, trained = _banks(job, seen, unseen, budget)
     if min(job.preprocessing.shape[:2]) >= MIN_SIDE:
         mirror = may_mirror(job)
         nets = chain(
@@ -81,6 +82,7 @@ def train_pool(job: Job, minutes: float | None) -> Pool:
         {TRUNK: unseen.logits[rows]} | {candidate.name: logits[rows] for candidate, _, logits in trained},
         job.validation.labels,
         torch.bincount(job.training.labels, minlength=job.training.class_count),
+        relevance,
     )
 
 
@@ -114,14 +116,17 @@ def _taps(trunk: Trunk, classes: int) -> list[Tap]:
     return list(taps)
 
 
-def _banks(job: Job, seen: Features, unseen: Features, budget: Budget) -> Iterator[Trained]:
+def _banks(
+    job: Job, seen: Features, unseen: Features, budget: Budget
+) -> tuple[dict[int, Tensor], list[Trained]]:
+    """With the relevance matrices that chose their maps."""
     allowance = budget.take(_BANKS_SHARE)
     end = time.monotonic() + allowance.most_seconds
     layers = list(dict.fromkeys(tap.layer for tap in seen.files))
     if not layers:
-        return
+        return {}, []
     log.info("Fitting banks at layers %s", ", ".join(str(layer.number) for layer in layers))
-    relevance = _relevance(job, layers, allowance)
+    relevance, trained = _relevance(job, layers, allowance), []
     for done, (tap, file) in enumerate(seen.files.items()):
         maps, number = tap.shape[0], tap.layer.number
         ks = [maps, maps // 4] if relevance and maps >= 4 else [maps]
@@ -135,12 +140,9 @@ def _banks(job: Job, seen: Features, unseen: Features, budget: Budget) -> Iterat
             name, bank = f"bank{number}_pool{tap.pool}_k{k}", family.bank(index)
             reads = f"{'all' if k == maps else f'the {k} most relevant'} maps of layer {number}"
             description = reads + (f", pooled {tap.pool}x{tap.pool}" if tap.pool > 1 else "")
-            graph = bank.graph(f"{name}_logits")
-            yield (
-                Candidate(name, "bank", description, bank.trained_parameters, number),
-                graph,
-                logits[:, index],
-            )
+            candidate = Candidate(name, "bank", description, bank.trained_parameters, number)
+            trained.append((candidate, bank.graph(f"{name}_logits"), logits[:, index]))
+    return relevance, trained
 
 
 def _relevance(job: Job, layers: Sequence[Layer], allowance: Allowance) -> dict[int, Tensor]:
@@ -178,7 +180,8 @@ def _specialists(
 ) -> Iterator[tuple[Candidate, nn.Module]]:
     """With no filter: the gates before a specialist pass it only the hard images."""
     labels = job.validation.labels[: tuning_images(len(job.validation))]
-    for anchor in find_anchors(confusion_matrix(labels, logits[: len(labels)]), most=_SPECIALISTS):
+    guesses = logits[: len(labels)].argmax(1)
+    for anchor in find_anchors(labels.numpy(), guesses.numpy(), len(job.classes), most=_SPECIALISTS):
         name, allowance = f"specialist{anchor.label}", budget.take(_SPECIALIST_SHARE)
         net = learn_classes(job, anchor.classes, mirror=mirror, allowance=allowance, title=name)
         description = "tells apart " + ", ".join(job.classes[label] for label in anchor.classes)

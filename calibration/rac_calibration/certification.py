@@ -18,6 +18,7 @@ from rac_calibration.sample_sizes import SIZES, images_needed
 from rac_calibration.targets import Guarantees
 from rac_runtime import Result
 from rac_runtime.plan import DEFAULT_POINT
+from rac_runtime.quality import declining_under, softmax_threshold
 
 _MOST_DECLINED = 0.1
 _CAREFUL_DOUBT = 1 / 3  # of the trunk's error rate
@@ -43,7 +44,7 @@ class Certification:
         self._early = bool(cascade.members)
         error = float(1 - self._trunk_right.mean())
         self.budget = min(error, _MOST_DECLINED) if asked.abstain is None else asked.abstain / 100
-        self._softmax_wrong = self._wrong_answers(first_verdict([SoftmaxGate()(pool.logits[TRUNK])]))
+        self._whole = first_verdict([SoftmaxGate()(pool.logits[TRUNK][: len(self._labels)])])
         self.shortfalls: dict[str, str] = {}
         """What the images could not support, and how many would."""
 
@@ -121,14 +122,17 @@ class Certification:
 
     def _harmless(self, setting: Setting) -> bool:
         """Accuracy can hold while one class suffers, or while errors become harder to spot."""
-        wrong = self._wrong_answers(self._trial.result(setting))
-        return wrong <= self._softmax_wrong + self._limit and self._keeps_classes(setting)
+        return self._extra_wrong_answers(setting) <= self._limit and self._keeps_classes(setting)
 
-    def _wrong_answers(self, result: Result) -> float:
-        """Their share of the labelled images, once the least confident have used up the budget."""
-        count = len(self._labels)
-        wrong = (result.label[:count] != self._labels)[result.confidence[:count].argsort()]
-        return float(wrong[round(self.budget * count) :].sum() / count)
+    def _extra_wrong_answers(self, setting: Setting) -> float:
+        """Over max-softmax's at the same FNR, once the least confident images have used up the budget."""
+        labels, result = self._labels, self._trial.result(setting)
+        rows = slice(len(labels))
+        decided = result.confidence[rows].argsort().argsort() >= round(self.budget * len(labels))
+        ours = Result(result.label[rows], decided, result.confidence[rows], result.exit[rows])
+        theirs = declining_under(softmax_threshold(ours, self._whole, labels), self._whole)
+        own, others = (int((side.decided & (side.label != labels)).sum()) for side in (ours, theirs))
+        return (own - others) / len(labels)
 
     def _report_shortfall(self, index: int, passed: int, balanced: Setting) -> None:
         if index < passed:

@@ -8,9 +8,8 @@ import click
 from rac_calibration.policy_options import add_policy_options, auto_policy, build_policy, policy_named
 from rac_runtime import RacError
 from rac_runtime.commands import PATH, command, percent
-from rac_runtime.quality import quality_table
 from rac_runtime.storage import check_replaceable
-from rac_runtime.summary import compound_tables, points_table
+from rac_runtime.summary import calibration_tables
 from rac_training.options import MODELS, PIXEL_OPTIONS, model_options
 
 if TYPE_CHECKING:
@@ -46,18 +45,14 @@ def main(output: Path, policy: str | None, **options: Any) -> None:
         run = _search_again(given)
         run.save(output)
     else:
-        from rac_calibration.inputs import calibrate_files
+        from rac_calibration.inputs import read_inputs
 
-        run = calibrate_files(output, build_policy(policy, settings), **{n: options[n] for n in _INPUTS})
-    tables = [
-        f"Wrote {output}. On the {run.comparison.images} validation images:",
-        quality_table(run.comparison),
-    ]
-    if policy == "auto":
-        tables.append(points_table(run.manifest))
-    elif policy == "compound":
-        tables.append(compound_tables(run.manifest.calibration, run.comparison, None))
-    click.echo("\n\n".join(tables))
+        built = build_policy(policy, settings)
+        run = read_inputs(**{name: options[name] for name in _INPUTS}).write_run(built, output)
+    from rac_calibration.run import REPORT
+
+    click.echo(f"Wrote {output}, with {output / REPORT}. On the {run.comparison.images} validation images:")
+    click.echo(f"\n{calibration_tables(run.manifest)}")
 
 
 add_policy_options(main)

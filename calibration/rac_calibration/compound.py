@@ -7,15 +7,6 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from rac_calibration.anchors import (
-    MAX_ANCHORS,
-    THETA,
-    Anchor,
-    confusion_matrix,
-    even_odds,
-    find_anchors,
-    learn_classes,
-)
 from rac_calibration.capture import capture
 from rac_calibration.fusion import Fusion
 from rac_calibration.gates import ArgmaxGate, SoftmaxGate
@@ -23,8 +14,10 @@ from rac_calibration.graph import Graph
 from rac_calibration.policy import Design, Job, outputs_of, trunk_batches
 from rac_calibration.run import first_verdict
 from rac_calibration.small_nets import MIN_SIDE, parameter_count
+from rac_calibration.specialists import even_odds, learn_classes
 from rac_calibration.teaching import Budget, check_minutes, may_mirror
 from rac_runtime import RacError
+from rac_runtime.confusion import MAX_ANCHORS, THETA, Anchor, confusion_matrix, find_anchors
 from rac_runtime.errors import log
 from rac_runtime.plan import ACTION, IMAGES, LABEL, TensorSpec, Threshold
 
@@ -81,8 +74,8 @@ class CompoundPolicy:
             raise RacError(f"the compound policy needs images of at least {MIN_SIDE} pixels a side")
         budget, trunk, labels = Budget(self.time_budget, job), job.trunk, job.validation.labels
         logits = outputs_of(trunk.graph, trunk_batches(job.validation, "validation images"))
-        confusion = confusion_matrix(labels, logits)
-        anchors = find_anchors(confusion, self.theta, self.max_anchors)
+        outcomes = labels.numpy(), logits.argmax(1).numpy(), len(job.classes)
+        anchors = find_anchors(*outcomes, self.theta, self.max_anchors)
         mirror, trunk_right = may_mirror(job), logits.argmax(1) == labels
         pairs: list[_Pair] = []
         for anchor in anchors:
@@ -113,7 +106,7 @@ class CompoundPolicy:
                 "anchors": [anchor.label for anchor in anchors],
                 "pairs": [list(pair.anchor.classes) for pair in pairs],
             },
-            evidence={"confusion": confusion.numpy()},
+            evidence={"confusion": confusion_matrix(*outcomes)},
             result=first_verdict([*([_route(pairs)] if pairs else []), last(logits)]),
             trunk_logits=logits,
             labels=labels,

@@ -1,5 +1,6 @@
 """From the files and names given to rac-calibrate to a saved run."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from rac_calibration.calibrate import calibrate
 from rac_calibration.policy import Policy
 from rac_calibration.progress import resumable
 from rac_calibration.run import Run
-from rac_runtime import RacError
+from rac_runtime import Preprocessing, RacError
 from rac_runtime.errors import log
 from rac_runtime.folders import image_files
 from rac_runtime.labelled import LabelledSet, Sample, read_labelled, splits_of
@@ -23,20 +24,49 @@ from rac_training.zoos import carried_preprocessing
 _HELD_OUT = Path("held-out")
 
 
-def calibrate_files(
-    output: Path,
-    policy: Policy,
+@dataclass(frozen=True)
+class Inputs:
+    model: nn.Module
+    training: list[Sample]
+    validation: list[Sample]
+    classes: list[str]
+    preprocessing: Preprocessing
+    frames: list[Path]
+    expected_accuracy: float | None
+
+    def calibrate(self, policy: Policy, workspace: Path) -> Run:
+        return calibrate(
+            self.model,
+            self.training,
+            self.validation,
+            classes=self.classes,
+            preprocessing=self.preprocessing,
+            policy=policy,
+            unlabelled=self.frames,
+            expected_accuracy=self.expected_accuracy,
+            resume=workspace,
+        )
+
+    def write_run(self, policy: Policy, output: Path) -> Run:
+        target = output.resolve()
+        with resumable(target.with_name(f"{target.name}.resume")) as workspace:
+            run = self.calibrate(policy, workspace)
+            run.save(output)
+        return run
+
+
+def read_inputs(
     *,
-    model: str | None,
-    weights: Path | None,
-    weights_key: str | None,
     data: Path | None,
-    val: Path | None,
-    classes: str | None,
-    unlabelled: Path | None,
-    expect_accuracy: float | None,
+    model: str | None = None,
+    weights: Path | None = None,
+    weights_key: str | None = None,
+    val: Path | None = None,
+    classes: str | None = None,
+    unlabelled: Path | None = None,
+    expect_accuracy: float | None = None,
     **pixels: Any,
-) -> Run:
+) -> Inputs:
     if data is None:
         raise RacError("--data is required")
     record = read_record(weights) if weights else None
@@ -57,21 +87,7 @@ def calibrate_files(
     )
     preprocessing = complete(known_pixels(given, recorded, carried_preprocessing(network)))
     log.info("Preprocessing: %s", as_options(preprocessing))
-    target = output.resolve()
-    with resumable(target.with_name(f"{target.name}.resume")) as workspace:
-        run = calibrate(
-            network,
-            training,
-            validation,
-            classes=names,
-            preprocessing=preprocessing,
-            policy=policy,
-            unlabelled=frames,
-            expected_accuracy=expect_accuracy,
-            resume=workspace,
-        )
-        run.save(output)
-    return run
+    return Inputs(network, training, validation, names, preprocessing, frames, expect_accuracy)
 
 
 def _names_in(classes: str) -> list[str]:

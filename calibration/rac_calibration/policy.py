@@ -10,8 +10,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 from tqdm import tqdm
 
+from rac_calibration.gates import SoftmaxGate
 from rac_calibration.graph import Graph
 from rac_calibration.progress import Progress
+from rac_calibration.run import first_verdict
 from rac_calibration.trunk import Trunk
 from rac_runtime import Preprocessing, Result
 from rac_runtime.plan import OperatingPoint, Shortcut, Threshold
@@ -53,6 +55,15 @@ class Design:
     shortcut: Shortcut | None = None
     files: Mapping[str, bytes] = field(default_factory=dict)
     """Anything else for the run to keep."""
+    sweep: Sequence[Result] = ()
+    """The decisions at other values of delta, for the report."""
+    exit_costs: Sequence[float] = ()
+    """The time of leaving at each stage as a share of the whole model's, where more than MACs is known."""
+
+    @property
+    def baseline(self) -> Result:
+        """The whole model's decisions."""
+        return first_verdict([SoftmaxGate()(self.trunk_logits)])
 
 
 class Policy(Protocol):

@@ -1,7 +1,7 @@
 """Everything that the auto policy may put in a plan, with its outputs on the validation images."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, get_args
 
 import msgspec
@@ -41,6 +41,8 @@ class Pool:
     labels: Tensor
     class_sizes: Tensor
     """Training images per class."""
+    relevance: Mapping[int, Tensor] = field(default_factory=dict)
+    """By layer. A run keeps these as its evidence, not with the pool."""
 
     @property
     def tuning(self) -> slice:

@@ -27,7 +27,8 @@ from rac_calibration.search import (
     given_layers,
 )
 from rac_calibration.trunk import Layer, Trunk
-from rac_runtime import RacError
+from rac_runtime import RacError, Result
+from rac_runtime.bundle import as_evidence
 from rac_runtime.errors import log
 from rac_runtime.plan import TensorSpec, Threshold
 from rac_runtime.quality import measure
@@ -49,6 +50,51 @@ class _Candidate:
         return self.family.bank(self.index)
 
 
+class FittedBanks:
+    """A bank for each of these layers and each k, with its logits on the validation images."""
+
+    def __init__(self, job: Job, layers: Sequence[Layer], ks: Sequence[int]) -> None:
+        log.info("Fitting banks at layers %s", ", ".join(str(layer.number) for layer in layers))
+        self.relevance = class_relevance(job, layers)
+        units = min(_MAX_UNITS, MAX_BANK_WEIGHTS / len(job.classes))
+        taps = [Tap.within(layer, units) for layer in layers]
+        validation = Features(job, "validation", [job.validation], taps, logits=True)
+        training = Features(job, "training", [job.training], taps, logits=False)
+        self.trunk_logits, self._labels, self._trunk = validation.logits, job.validation.labels, job.trunk
+
+        self._candidates: dict[tuple[int, int], _Candidate] = {}
+        for layer, tap in zip(layers, taps, strict=True):
+            widths = sorted({min(k, layer.shape[0]) for k in ks})
+            family = train_banks(
+                training.files[tap],
+                job.training.labels,
+                self.relevance[layer.number],
+                widths,
+                progress=job.progress,
+            )
+            logits = family.scores(validation.files[tap])
+            for k in ks:
+                index = widths.index(min(k, layer.shape[0]))
+                self._candidates[layer.number, k] = _Candidate(layer, family, index, logits[:, index])
+
+    def group(self, layers: Sequence[int], k: int) -> list[_Candidate]:
+        return [self._candidates[number, k] for number in layers]
+
+    def settings(self, layers: Sequence[int], k: int, deltas: Sequence[float]) -> Iterator[Setting]:
+        group = self.group(layers, k)
+        banks = [candidate.logits for candidate in group]
+        # Fusion sets confidences and the guess that goes with no decision, which the targets ignore.
+        early = EarlyGate(Fusion(torch.ones(len(banks))))
+        final = FinalGate(Fusion(torch.ones(len(banks) + 1)))(self.trunk_logits, *banks)
+        added = sum(candidate.family.macs for candidate in group) / self._trunk.macs
+        exit_ops = [group[-1].layer.cost + added, 1 + added]
+        trunk_labels = self.trunk_logits.argmax(1).numpy()
+        for delta in deltas:
+            result = first_verdict([early(*banks, torch.tensor([delta])), final])
+            quality = measure(result, self._labels.numpy(), trunk_labels, exit_ops)
+            yield Setting(tuple(layers), k, delta, quality)
+
+
 @dataclass(frozen=True)
 class RacPolicy:
     """Whichever of `layers`, `k` and `delta` is None is chosen on validation images, to meet `targets`."""
@@ -68,65 +114,35 @@ class RacPolicy:
         trunk = job.trunk
         layers = candidate_layers(trunk) if self.layers is None else given_layers(trunk, self.layers)
         ks = candidate_ks(layers) if self.k is None else [self.k]
-        log.info("Fitting banks at layers %s", ", ".join(str(layer.number) for layer in layers))
-        relevance = class_relevance(job, layers)
-        units = min(_MAX_UNITS, MAX_BANK_WEIGHTS / len(job.classes))
-        taps, labels = [Tap.within(layer, units) for layer in layers], job.validation.labels
-        validation = Features(job, "validation", [job.validation], taps, logits=True)
-        training = Features(job, "training", [job.training], taps, logits=False)
-
-        candidates: dict[tuple[int, int], _Candidate] = {}
-        for layer, tap in zip(layers, taps, strict=True):
-            widths = sorted({min(k, layer.shape[0]) for k in ks})
-            family = train_banks(
-                training.files[tap],
-                job.training.labels,
-                relevance[layer.number],
-                widths,
-                progress=job.progress,
-            )
-            logits = family.scores(validation.files[tap])
-            for k in ks:
-                index = widths.index(min(k, layer.shape[0]))
-                candidates[layer.number, k] = _Candidate(layer, family, index, logits[:, index])
-
-        setting = self._choose(
-            trunk, [layer.number for layer in layers], ks, candidates, validation.logits, labels
-        )
-        chosen = [candidates[number, setting.k] for number in setting.layers]
+        fitted, labels = FittedBanks(job, layers, ks), job.validation.labels
+        setting = self._choose(fitted, [layer.number for layer in layers], ks, labels)
+        chosen, trunk_logits = fitted.group(setting.layers, setting.k), fitted.trunk_logits
         banks = [candidate.logits for candidate in chosen]
         early = EarlyGate(Fusion.fitted(banks, labels))
-        final = FinalGate(Fusion.fitted([validation.logits, *banks], labels))
+        final = FinalGate(Fusion.fitted([trunk_logits, *banks], labels))
+
+        def result_at(delta: float) -> Result:
+            return first_verdict([early(*banks, torch.tensor([delta])), final(trunk_logits, *banks)])
+
         return Design(
             stages=_stages(trunk, chosen, early, final),
             thresholds={"delta": Threshold(setting.delta, 0.0, 1.0)},
             added_parameters=sum(candidate.bank.trained_parameters for candidate in chosen),
             settings={"policy": "rac", "layers": setting.layers, "k": setting.k, "delta": setting.delta},
-            evidence={f"relevance_{number}": matrix.numpy() for number, matrix in relevance.items()},
-            result=first_verdict(
-                [early(*banks, torch.tensor([setting.delta])), final(validation.logits, *banks)]
-            ),
-            trunk_logits=validation.logits,
+            evidence=as_evidence(fitted.relevance),
+            result=result_at(setting.delta),
+            sweep=list(map(result_at, DELTAS)),
+            trunk_logits=trunk_logits,
             labels=labels,
         )
 
-    def _choose(
-        self,
-        trunk: Trunk,
-        layers: list[int],
-        ks: list[int],
-        candidates: dict[tuple[int, int], _Candidate],
-        trunk_logits: Tensor,
-        labels: Tensor,
-    ) -> Setting:
-        right = int((trunk_logits.argmax(1) == labels).sum())
+    def _choose(self, fitted: FittedBanks, layers: list[int], ks: list[int], labels: Tensor) -> Setting:
+        right = int((fitted.trunk_logits.argmax(1) == labels).sum())
         settings = [
             setting
             for group in (candidate_pairs(layers) if self.layers is None else [tuple(layers)])
             for k in ks
-            for setting in self._settings(
-                trunk, [candidates[number, k] for number in group], k, trunk_logits, labels
-            )
+            for setting in fitted.settings(group, k, DELTAS if self.delta is None else [self.delta])
         ]
         best, standing = choose(settings, self.targets, right, len(labels) - right)
         log.log(
@@ -140,21 +156,6 @@ class RacPolicy:
             *astuple(self.targets),
         )
         return best
-
-    def _settings(
-        self, trunk: Trunk, group: Sequence[_Candidate], k: int, trunk_logits: Tensor, labels: Tensor
-    ) -> Iterator[Setting]:
-        banks = [candidate.logits for candidate in group]
-        # Fusion sets confidences and the guess that goes with no decision, which the targets ignore.
-        early = EarlyGate(Fusion(torch.ones(len(banks))))
-        final = FinalGate(Fusion(torch.ones(len(banks) + 1)))(trunk_logits, *banks)
-        added = sum(candidate.family.macs for candidate in group) / trunk.macs
-        exit_ops = [group[-1].layer.cost + added, 1 + added]
-        trunk_labels = trunk_logits.argmax(1).numpy()
-        for delta in DELTAS if self.delta is None else [self.delta]:
-            result = first_verdict([early(*banks, torch.tensor([delta])), final])
-            quality = measure(result, labels.numpy(), trunk_labels, exit_ops)
-            yield Setting(tuple(candidate.layer.number for candidate in group), k, delta, quality)
 
 
 def _stages(

@@ -15,14 +15,14 @@ from torch import Tensor
 from rac_calibration.graph import Graph
 from rac_calibration.trunk import Trunk
 from rac_runtime import Result
-from rac_runtime.bundle import MANIFEST, DescribedFolder, Manifest, pack_arrays, part_file
+from rac_runtime.bundle import EVIDENCE, MANIFEST, DescribedFolder, Manifest, pack_arrays, part_file
 from rac_runtime.images import Pixels
 from rac_runtime.plan import IMAGES, OperatingPoint, Part, Plan, Shortcut, Stage, Threshold
 from rac_runtime.quality import Comparison, Labels
 from rac_runtime.storage import StoredFolder, to_json, writing_folder
 
+REPORT = "report.html"
 _VALIDATION = "validation.npz"
-_EVIDENCE = "evidence.npz"
 _BATCH = 32
 
 
@@ -77,7 +77,7 @@ class Run:
     evidence: Mapping[str, NDArray[Any]]
     """What the policy learnt on the way, such as the relevance matrices."""
     files: Mapping[str, bytes]
-    """What the policy needs in order to search again."""
+    """The report, and what the policy needs in order to search again."""
     skipped: int = 0
     """How many validation images came before those kept."""
 
@@ -99,10 +99,10 @@ class Run:
         segments = (part.name for part in self.manifest.plan.parts if part.name.startswith("segment"))
         return Trunk(Graph.joined([self.graphs[name] for name in segments]))
 
-    def values(self, plan: Plan, images: Pixels) -> dict[str, Tensor]:
+    def values(self, plan: Plan, images: Pixels | Tensor) -> dict[str, Tensor]:
         """Every tensor of the plan for every image, computed by PyTorch with no early exit."""
         values = {name: torch.tensor([threshold.value]) for name, threshold in plan.thresholds.items()}
-        values[IMAGES] = torch.tensor(images)
+        values[IMAGES] = images if isinstance(images, Tensor) else torch.tensor(images)
         for part in plan.parts:
             values |= zip(part.outputs, self.graphs[part.name](*map(values.get, part.inputs)), strict=True)
         return values
@@ -119,7 +119,7 @@ class Run:
             draft.write(
                 _VALIDATION, pack_arrays(images=self.images, labels=self.labels, skipped=self.skipped)
             )
-            draft.write(_EVIDENCE, pack_arrays(**self.evidence))
+            draft.write(EVIDENCE, pack_arrays(**self.evidence))
             for name, content in self.files.items():
                 draft.write(name, content)
             for part in self.manifest.parts:
@@ -131,14 +131,14 @@ class Run:
         folder = DescribedFolder(path, "run")
         graphs = {part.name: read_graph(folder, part) for part in folder.manifest.parts}
         validation = folder.arrays(_VALIDATION)
-        others = folder.checksums.keys() - {MANIFEST, _VALIDATION, _EVIDENCE}
+        others = folder.checksums.keys() - {MANIFEST, _VALIDATION, EVIDENCE}
         files = {name: folder.read(name) for name in sorted(others) if not name.startswith("parts/")}
         return cls(
             folder.manifest,
             graphs,
             validation["images"],
             validation["labels"],
-            folder.arrays(_EVIDENCE),
+            folder.arrays(EVIDENCE),
             files,
             int(validation.get("skipped", 0)),
         )

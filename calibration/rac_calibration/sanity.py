@@ -11,11 +11,11 @@ from msgspec.structs import replace
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor, nn
 
-from rac_calibration.anchors import confusion_matrix
 from rac_calibration.bounds import rate_p
 from rac_calibration.policy import outputs_of, trunk_batches
 from rac_calibration.trunk import Trunk
 from rac_runtime import Preprocessing, RacError
+from rac_runtime.confusion import confusion_matrix
 from rac_runtime.errors import log
 from rac_runtime.intake import batched
 from rac_training.datasets import Labelled
@@ -94,7 +94,9 @@ class Sanity:
         if expected is not None and rate_p(int(right.sum()), len(right), least) > _RISK:
             return
         finding = f"the model gets {accuracy:.0%} of the validation images right"
-        confusion = confusion_matrix(labels, logits)
+        confusion = torch.from_numpy(
+            confusion_matrix(labels.numpy(), logits.argmax(1).numpy(), logits.shape[1])
+        )
         cause = misordered(confusion, self._samples.classes) or self._better_preprocessing(right[:_IMAGES])
         if cause:
             way_out = f" (if all is as you meant, give --expect-accuracy {100 * accuracy:.0f})"

@@ -9,7 +9,17 @@ from rac_export import onnx_parts
 from rac_export.joining import joined_stages
 from rac_export.precision import narrowed
 from rac_export.verify import verify
-from rac_runtime.bundle import MANIFEST, REFERENCE, REFERENCE_SCORES, Precision, pack_arrays, part_file
+from rac_runtime.bundle import (
+    EVIDENCE,
+    MANIFEST,
+    REFERENCE,
+    REFERENCE_SCORES,
+    Precision,
+    as_evidence,
+    pack_arrays,
+    part_file,
+    relevance_in,
+)
 from rac_runtime.errors import log
 from rac_runtime.images import Pixels
 from rac_runtime.plan import Plan, Stage
@@ -42,6 +52,7 @@ def write_run(run: Run, draft: FolderDraft, precision: Precision, with_graphs: b
         for suffix, content in run.graphs[part.name].to_files().items():
             draft.write(part_file(part, suffix), content)
 
+    draft.write(EVIDENCE, pack_arrays(**as_evidence(relevance_in(run.evidence, manifest))))
     images = run.images[:_REFERENCE_IMAGES]
     draft.write(REFERENCE, pack_arrays(images=images, **run.decide(images)._asdict()))
     scores = _scores(run, run.manifest.plan, images) | _scores(run, run.manifest.whole, images)

@@ -3,6 +3,7 @@
 import io
 import math
 import os
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -17,6 +18,7 @@ from rac_runtime.storage import MAX_JSON_BYTES, Kind, StoredFolder
 MANIFEST = "manifest.json"
 REFERENCE = "reference.npz"
 REFERENCE_SCORES = "reference-scores.npz"
+EVIDENCE = "evidence.npz"
 ON_CPU = "cpu.onnx"
 """The suffix of a part's form for CPU engines, where it has one."""
 MAX_BATCH = 4096
@@ -24,6 +26,7 @@ MAX_CLASSES = 10_000
 DEFAULT_BATCH = 64
 # How ONNX spells the key of a tensor that lies in another file, which an engine would open.
 _EXTERNAL_DATA = b"\n\x08location\x12"
+_RELEVANCE = "relevance_"
 Precision = Literal["fp32", "fp16", "int8"]
 
 
@@ -84,6 +87,17 @@ def check_class_count(count: int) -> None:
 
 def part_file(part: Part, suffix: str) -> str:
     return f"parts/{part.name}.{suffix}"
+
+
+def as_evidence(relevance: Mapping[int, Any]) -> dict[str, NDArray[Any]]:
+    return {f"{_RELEVANCE}{layer}": np.asarray(matrix) for layer, matrix in relevance.items()}
+
+
+def relevance_in(evidence: Mapping[str, NDArray[Any]], manifest: Manifest) -> dict[int, NDArray[Any]]:
+    """The matrices of the layers that the plan reads or, if it reads none, of the deepest that was tried."""
+    found = {int(key[len(_RELEVANCE) :]): evidence[key] for key in evidence if key.startswith(_RELEVANCE)}
+    layers = [layer for layer in manifest.calibration.get("layers", []) if layer in found]
+    return {layer: found[layer] for layer in layers or sorted(found)[-1:]}
 
 
 def pack_arrays(**arrays: Any) -> bytes:

@@ -17,6 +17,7 @@ from rac_runtime.gpu.executor import SCHEDULES
 
 DONE_WITH_IMAGES_LEFT_OUT = 3
 PATH = click.Path(path_type=Path)
+FILE = click.Path(dir_okay=False, path_type=Path)
 Callback = TypeVar("Callback", bound=Callable[..., Any])
 
 

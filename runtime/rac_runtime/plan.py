@@ -209,6 +209,11 @@ class Plan(Struct, frozen=True):
     def defaults(self) -> dict[str, float]:
         return {name: threshold.value for name, threshold in self.thresholds.items()}
 
+    def point_at(self, thresholds: Mapping[str, float], preferred: str | None = None) -> str:
+        """The name of the operating point with these thresholds, or none. Several points may be the same."""
+        names = (name for name in (preferred or DEFAULT_POINT, *self.points) if name in self.points)
+        return next((name for name in names if self.points[name].thresholds == thresholds), "")
+
     def reads_maps(self, part: Part) -> bool:
         """True of nets, which take images or a layer's maps, and not of gates."""
         return any(len(self.layout(name, 1)[0]) > 2 for name in part.inputs)

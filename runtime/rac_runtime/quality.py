@@ -46,29 +46,37 @@ def measure(result: Result, labels: Labels, trunk_labels: Labels, exit_ops: Sequ
     right, trunk_right = result.label == labels, trunk_labels == labels
     declined = ~result.decided
     return Quality(
-        accuracy=_percent(right),
-        correct=_percent(right & result.decided),
-        no_decision=_percent(declined),
-        wrong=_percent(~right & result.decided),
-        fnr=_percent(declined[trunk_right]) if trunk_right.any() else None,
-        tnr=None if trunk_right.all() else _percent(declined[~trunk_right]),
-        early=_percent(result.exit < len(exit_ops) - 1),
+        accuracy=percent_of(right),
+        correct=percent_of(right & result.decided),
+        no_decision=percent_of(declined),
+        wrong=percent_of(~right & result.decided),
+        fnr=percent_of(declined[trunk_right]) if trunk_right.any() else None,
+        tnr=None if trunk_right.all() else percent_of(declined[~trunk_right]),
+        early=percent_of(result.exit < len(exit_ops) - 1),
         ops=float(np.asarray(exit_ops)[result.exit].mean()),
     )
 
 
 def exit_shares(result: Result, stages: int) -> list[float]:
-    return [_percent(result.exit == stage) for stage in range(stages)]
+    return [percent_of(result.exit == stage) for stage in range(stages)]
+
+
+def softmax_threshold(ours: Result, whole: Result, labels: Labels) -> float:
+    """The highest at which max-softmax's FNR does not pass ours."""
+    trunk_right = whole.label == labels
+    declined_right = np.count_nonzero(~ours.decided & trunk_right)
+    return float(np.append(np.sort(whole.confidence[trunk_right]), np.inf)[declined_right])
+
+
+def declining_under(threshold: float, whole: Result) -> Result:
+    return whole._replace(decided=whole.confidence >= threshold)
 
 
 def compare(
     ours: Result, whole: Result, labels: Labels, exit_ops: Sequence[float], added_parameters: int
 ) -> Comparison:
-    """Max-softmax gets the highest threshold at which its FNR does not pass ours."""
     trunk_right = whole.label == labels
-    declined_right = np.count_nonzero(~ours.decided & trunk_right)
-    threshold = np.append(np.sort(whole.confidence[trunk_right]), np.inf)[declined_right]
-    abstaining = whole._replace(decided=whole.confidence >= threshold)
+    abstaining = declining_under(softmax_threshold(ours, whole, labels), whole)
     counts = [np.bincount(labels, flags).astype(int) for flags in (None, ours.label == labels, trunk_right)]
     return Comparison(
         images=len(labels),
@@ -105,5 +113,5 @@ def format_table(rows: Sequence[Sequence[str]]) -> str:
     )
 
 
-def _percent(flags: NDArray[np.bool_]) -> float:
+def percent_of(flags: NDArray[np.bool_]) -> float:
     return 100 * int(np.count_nonzero(flags)) / len(flags)

@@ -5,10 +5,21 @@ from typing import Any
 import msgspec
 
 from rac_runtime.bundle import Manifest
-from rac_runtime.quality import Comparison, Quality, format_table
+from rac_runtime.quality import Comparison, Quality, format_table, quality_table
 
 
-def points_table(manifest: Manifest) -> str:
+def calibration_tables(manifest: Manifest) -> str:
+    record = manifest.calibration
+    comparison = msgspec.convert(record["validation"], Comparison)
+    tables = [quality_table(comparison)]
+    if record["policy"] == "auto":
+        tables.append(_points_table(manifest))
+    elif record["policy"] == "compound":
+        tables.append(compound_tables(record, comparison, None))
+    return "\n\n".join(tables)
+
+
+def _points_table(manifest: Manifest) -> str:
     """The operating points on the validation images, and what is guaranteed of them."""
     record = manifest.calibration
     rows = [["point", "accuracy", "no decision", "wrong", "OPS", "expected speed-up", ""]]
@@ -47,14 +58,19 @@ def recheck_table(manifest: Manifest) -> str:
     )
 
 
+def selected_classes(record: dict[str, Any], comparison: Comparison) -> tuple[int, int, int]:
+    """On anchors and their supporting classes: the whole model's right answers, our gain, and its errors."""
+    selected = {label for classes in record["pairs"] for label in classes}
+    counts = [row for row in comparison.classes if row.label in selected]
+    before = sum(row.trunk_right for row in counts)
+    return before, sum(row.right for row in counts) - before, sum(row.images for row in counts) - before
+
+
 def compound_tables(
     record: dict[str, Any], comparison: Comparison, seconds: tuple[float, float] | None
 ) -> str:
     """Tables II to IV of Compound CNNs. `seconds` is the whole model's time for all images, then ours."""
-    selected = {label for classes in record["pairs"] for label in classes}
-    counts = [row for row in comparison.classes if row.label in selected]
-    before = sum(row.trunk_right for row in counts)
-    gained, room = sum(row.right for row in counts) - before, sum(row.images for row in counts) - before
+    before, gained, room = selected_classes(record, comparison)
     ours, whole = comparison.ours, comparison.whole
     tables = {
         "II. The anchors and their supporting classes, relative to the whole model's right answers there": {

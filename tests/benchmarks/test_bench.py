@@ -71,7 +71,7 @@ def test_energy_is_the_sensor_s_joules_over_the_images_done(bundle, data, monkey
     monkeypatch.setattr(bench, "find_sensor", lambda *_: watts)
     monkeypatch.setattr(bench, "_SUSTAINED_SECONDS", 0.3)
     monkeypatch.setattr(bench, "installed_cpu_engines", lambda: ["onnx"])
-    report = bench.benchmark(bundle, data / "test", limit=64, batch=8, threads=1)
+    report = bench.benchmark(bundle, data / "test", limit=64, batch=8, threads=1).report
     assert list(report.sustained) == ["ours", "whole"] and "Energy: a steady supply" in report_text(report)
     for side in report.sustained.values():
         assert side.millijoules_per_image * side.images_per_second >= 10_000

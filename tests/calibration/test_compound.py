@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from rac_benchmarks.cli import main as bench
-from rac_calibration.anchors import Anchor, find_anchors
 from rac_calibration.cli import main
 from rac_calibration.gates import ArgmaxGate
 from rac_calibration.run import Run
 from rac_runtime import Classifier
 from rac_runtime.bundle import Bundle
+from rac_runtime.confusion import Anchor, confusion_matrix, find_anchors
 from rac_runtime.cpu import CpuExecutor
 from rac_runtime.engines.onnxruntime import OnnxRuntimeEngine
 from rac_runtime.gpu.lanes import assign_lanes
@@ -20,7 +20,7 @@ from rac_runtime.scheduler import Scheduler
 from tests.support import succeeds
 
 # ResNet-18 on CIFAR-10, as printed in Compound CNNs.
-CONFUSION = torch.tensor(
+CONFUSION = np.array(
     [
         [948, 1, 14, 7, 3, 0, 2, 2, 17, 6],
         [3, 979, 0, 0, 1, 0, 1, 0, 0, 16],
@@ -37,15 +37,21 @@ CONFUSION = torch.tensor(
 BOY, GIRL, MAN, WOMAN = 11, 35, 46, 98
 
 
+def outcomes(confusion):
+    """Labels and guesses that have this matrix, and the number of classes."""
+    return *np.divmod(np.repeat(np.arange(confusion.size), confusion.ravel()), 10), 10
+
+
 def test_the_paper_s_confusion_matrix_gives_its_classes():
-    assert find_anchors(CONFUSION) == [Anchor(3, (4, 5, 6)), Anchor(5, (3, 4))]
-    assert find_anchors(7 * CONFUSION, most=1) == [Anchor(3, (4, 5, 6))]
+    assert (confusion_matrix(*outcomes(CONFUSION)) == CONFUSION).all()
+    assert find_anchors(*outcomes(CONFUSION)) == [Anchor(3, (4, 5, 6)), Anchor(5, (3, 4))]
+    assert find_anchors(*outcomes(7 * CONFUSION), most=1) == [Anchor(3, (4, 5, 6))]
 
 
 def test_classes_that_are_absent_or_never_wrong_are_no_anchors():
-    confusion = torch.diag(torch.tensor([0, 5, 5, 5, 5, 5, 5, 5, 5, 5]))
+    confusion = np.diag([0, 5, 5, 5, 5, 5, 5, 5, 5, 5])
     confusion[4, 2] = 1
-    assert find_anchors(confusion) == [Anchor(4, (2,))]
+    assert find_anchors(*outcomes(confusion)) == [Anchor(4, (2,))]
 
 
 def route(*specialists):

@@ -1,7 +1,4 @@
-"""The classes that the trunk gets wrong most often, and the small nets that learn them (Compound CNNs)."""
-
-import math
-from dataclasses import dataclass
+"""The small nets that learn a few classes: the filters and specialists of Compound CNNs."""
 
 import numpy as np
 import torch
@@ -12,48 +9,7 @@ from rac_calibration.policy import Job
 from rac_calibration.small_nets import SmallNet, two_convolution_net
 from rac_calibration.teaching import Allowance, teach
 
-ANCHOR_SHARE = 0.2
-MAX_ANCHORS = 8
-THETA = 1.2
 _OTHERS_PER_OWN = 2
-
-
-@dataclass(frozen=True)
-class Anchor:
-    label: int
-    supporting: tuple[int, ...]
-
-    @property
-    def classes(self) -> tuple[int, ...]:
-        """A specialist's outputs, before "other"."""
-        return (self.label, *self.supporting)
-
-
-def confusion_matrix(labels: Tensor, logits: Tensor) -> Tensor:
-    """Counts, as [true class, predicted class]."""
-    classes = logits.shape[1]
-    return torch.bincount(labels * classes + logits.argmax(1), minlength=classes**2).view(classes, classes)
-
-
-def find_anchors(confusion: Tensor, theta: float = THETA, most: int = MAX_ANCHORS) -> list[Anchor]:
-    """The fifth of the classes with the lowest accuracy, worst first.
-
-    A class supports an anchor if it takes more than `theta` percent of the anchor's images.
-    """
-    images = confusion.sum(1)
-    accuracy = confusion.diag() / images
-    ranked = [label for label in accuracy.argsort(stable=True).tolist() if accuracy[label] < 1]
-    return [
-        Anchor(
-            label,
-            tuple(
-                other
-                for other, count in enumerate(confusion[label].tolist())
-                if other != label and round(100 * count / int(images[label]), 9) > theta
-            ),
-        )
-        for label in ranked[: min(most, math.ceil(ANCHOR_SHARE * len(confusion)))]
-    ]
 
 
 def _others_drawn(images_per_class: int) -> int:

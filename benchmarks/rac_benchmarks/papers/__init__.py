@@ -1,0 +1,1 @@
+"""Reproduces the tables of RAC and of Compound CNNs."""

@@ -1,0 +1,120 @@
+"""The figures behind the tables, on test images. Each is kept as a file, so that none is measured twice."""
+
+from collections.abc import Iterable
+from dataclasses import asdict
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+from scipy.io import loadmat
+
+from rac_benchmarks.bench import benchmark
+from rac_benchmarks.papers.published import DELTA, FOREIGN
+from rac_benchmarks.papers.subject import Subject
+from rac_benchmarks.robustness import stress
+from rac_calibration.job import prepared_job
+from rac_calibration.progress import resumable
+from rac_calibration.rac import FittedBanks
+from rac_calibration.run import Run
+from rac_calibration.search import DELTAS
+from rac_runtime import Classifier
+from rac_runtime.bundle import Bundle
+from rac_runtime.errors import log
+from rac_runtime.folders import image_files
+from rac_runtime.images import ImageSource
+from rac_runtime.labelled import read_labelled
+from rac_runtime.quality import compare
+from rac_runtime.storage import to_json, write_file
+from rac_runtime.summary import selected_classes
+
+_TIMED_IMAGES = 2000
+_SWEPT_LAYERS = range(5, 14)
+_SWEPT_KS = (8, 16, 32, 64, 128, 256)
+_WEAK_PERCENTILE = 20
+
+
+def figures(subject: Subject, step: str) -> Any:
+    """`step` is a measure and a policy, such as "quality-rac"."""
+    path = subject.work / f"{step}.json"
+    if not path.exists():
+        measure, policy = step.split("-")
+        write_file(path, to_json(_MEASURES[measure](subject, policy)))
+    return msgspec.json.decode(path.read_bytes())
+
+
+def _quality(subject: Subject, policy: str) -> dict[str, Any]:
+    bundle = subject.bundle(policy)
+    manifest = Bundle(bundle).manifest
+    record = manifest.calibration
+    samples = read_labelled(subject.test, ["test", "val"]).samples(manifest.classes)
+    with Classifier(bundle) as ours, Classifier(bundle, whole=True) as whole:
+        own, plain = (side.classify(image for image, _ in samples) for side in (ours, whole))
+    comparison = compare(
+        own,
+        plain,
+        np.array([label for _, label in samples]),
+        manifest.plan.exit_ops(manifest.whole, manifest.plan.defaults),
+        record["validation"]["added_parameters"],
+    )
+    accuracies = np.array([row.trunk_right / row.images for row in comparison.classes])
+    found = msgspec.to_builtins(msgspec.structs.replace(comparison, classes=[])) | {
+        "parameters": sum(parameter.numel() for parameter in subject.inputs.model.parameters()),
+        "convolutions": max(Run.load(subject.run(policy)).trunk.layers),
+        "weak_classes": int((accuracies <= np.percentile(accuracies, _WEAK_PERCENTILE)).sum()),
+        "settings": {key: record[key] for key in ("layers", "k", "parts", "pairs") if key in record},
+    }
+    return dict(found, selected=selected_classes(record, comparison)) if "pairs" in record else dict(found)
+
+
+def _speed(subject: Subject, policy: str) -> dict[str, Any]:
+    report = benchmark(
+        subject.bundle(policy), subject.test, engine="all", threads=1, limit=_TIMED_IMAGES
+    ).report
+    return {"ours": report.ours, "whole": report.whole, "machine": report.machine}
+
+
+def _robustness(subject: Subject, policy: str) -> object:
+    return stress(
+        subject.bundle(policy), subject.test, foreign=_foreign(subject.data), attack=subject.run(policy)
+    )
+
+
+def _foreign(data: Path) -> dict[str, Iterable[ImageSource]]:
+    folders = {"tiny-imagenet-200": data / "tiny-imagenet-200" / "test", "lsun": data / "lsun"}
+    found: dict[str, Iterable[ImageSource]] = {n: image_files(f) for n, f in folders.items() if f.is_dir()}
+    if (digits := data / "svhn" / "test_32x32.mat").is_file():
+        found["svhn"] = list(loadmat(digits)["X"].transpose(3, 0, 1, 2))
+    if "lsun" not in found and (data / "scenes").is_dir():
+        found["scenes"] = image_files(data / "scenes")
+    for name in FOREIGN.keys() - found.keys():
+        log.info("%s is not in %s, so its column is not run", FOREIGN[name], data)
+    return found
+
+
+def _sweeps(subject: Subject, _: str) -> dict[str, Any]:
+    """Nothing is chosen here, so the banks are scored on the test images."""
+    inputs, (layers, k) = subject.inputs, subject.setup.banks
+    test = read_labelled(subject.test, ["test", "val"]).samples(inputs.classes)
+    with (
+        resumable(subject.work / "sweeps.resume") as workspace,
+        prepared_job(
+            inputs.model, inputs.training, test, (), inputs.classes, inputs.preprocessing, None, workspace
+        ) as job,
+    ):
+        swept = [layer for n, layer in job.trunk.layers.items() if n in (*_SWEPT_LAYERS, *layers)]
+        ks = sorted({*_SWEPT_KS, k})
+        banks = FittedBanks(job, swept, ks)
+    sweeps: dict[str, list[tuple[tuple[int, ...], int, list[float]]]] = {
+        "layers": [(pair, k, [DELTA]) for pair in pairwise(layer.number for layer in swept)],
+        "k": [(layers, each, [DELTA]) for each in ks],
+        "delta": [(layers, k, list(DELTAS))],
+    }
+    return {
+        name: [asdict(setting) for one in tries for setting in banks.settings(*one)]
+        for name, tries in sweeps.items()
+    }
+
+
+_MEASURES = {"quality": _quality, "speed": _speed, "robustness": _robustness, "sweeps": _sweeps}

@@ -1,0 +1,92 @@
+"""One trunk on one data set: its weights, splits, runs and bundles, each made once."""
+
+from collections import Counter
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from msgspec.structs import asdict
+
+from rac_benchmarks.papers.published import DELTA
+from rac_benchmarks.papers.setups import Setup, Training
+from rac_calibration.auto import AutoPolicy
+from rac_calibration.compound import CompoundPolicy
+from rac_calibration.inputs import Inputs, read_inputs
+from rac_calibration.policy import Policy
+from rac_calibration.progress import resumable
+from rac_calibration.rac import RacPolicy
+from rac_export.export import export
+from rac_runtime import RacError
+from rac_runtime.bundle import pack_arrays
+from rac_runtime.errors import log
+from rac_runtime.images import decode
+from rac_runtime.labelled import read_labelled, splits_of
+from rac_runtime.storage import to_json, write_file
+from rac_training.options import given_pixels
+from rac_training.trunk import Recipe, train_trunk
+
+
+class Subject:
+    def __init__(self, setup: Setup, data: Path, models: Path, work: Path, device: str) -> None:
+        self.setup, self.data, self.work = setup, data, work / setup.name
+        self._models, self._device, self._images = models, device, data / setup.data
+        record = self.work / "setup.json"
+        if record.exists() and record.read_bytes() != to_json(setup):
+            raise RacError(f"{self.work} holds work on a trunk with other settings: choose another --work")
+        write_file(record, to_json(setup))
+
+    @cached_property
+    def inputs(self) -> Inputs:
+        setup = self.setup
+        model = str(self._models / setup.model) if ".py:" in setup.model else setup.model
+        # Tiny-ImageNet's test images have no labels, so its validation split reports and must not calibrate.
+        training = self._images if "test" in splits_of(self._images) else self._images / "train"
+        weights = (
+            self._models / setup.trunk if isinstance(setup.trunk, str) else self.work / "trunk.safetensors"
+        )
+        if isinstance(setup.trunk, Training) and not weights.exists():
+            recipe = Recipe(model, given_pixels(setup.pixels), **asdict(setup.trunk))
+            train_trunk(training, weights, recipe, self._device)
+        val = self._half(0) if setup.saw_every_training_image else None
+        return read_inputs(model=model, weights=weights, data=training, val=val, **setup.pixels)
+
+    @property
+    def test(self) -> Path:
+        return self._half(1) if self.setup.saw_every_training_image else self._images
+
+    def run(self, policy: str) -> Path:
+        path = self.work / f"{policy}-run"
+        if not path.exists():
+            log.info("%s: calibrating %s", self.setup.name, policy)
+            policies = self._trained_together(policy)
+            with resumable(self.work / f"{next(iter(policies))}.resume") as workspace:
+                for name, each in policies.items():
+                    self.inputs.calibrate(each, workspace).save(self.work / f"{name}-run")
+        return path
+
+    def bundle(self, policy: str) -> Path:
+        path = self.work / f"{policy}-bundle"
+        if not path.exists():
+            export(self.run(policy), path)
+        return path
+
+    def _trained_together(self, policy: str) -> dict[str, Policy]:
+        if policy == "auto":
+            return {policy: AutoPolicy()}
+        if policy == "rac":
+            return {policy: RacPolicy(*self.setup.banks, DELTA)}
+        return {"compound": CompoundPolicy(unguarded=True), "guarded": CompoundPolicy()}
+
+    def _half(self, parity: int) -> Path:
+        """The test images at even or odd positions within their class."""
+        path = self.work / f"{('even', 'odd')[parity]}.npz"
+        if not path.exists():
+            labelled, seen = read_labelled(self._images, ["test", "val"]), Counter[int]()
+            images, labels = [], []
+            for image, label in labelled.samples():
+                if seen[label] % 2 == parity:
+                    images.append(np.asarray(decode(image)) if isinstance(image, Path) else image)
+                    labels.append(label)
+                seen[label] += 1
+            write_file(path, pack_arrays(images=images, labels=labels, classes=labelled.classes))
+        return path
