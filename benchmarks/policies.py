@@ -1,6 +1,6 @@
-"""Regenerates benchmarks/results/policies.json: each policy on VGG16/CIFAR-10, and auto under stress.
+"""Regenerates benchmarks/results/policies.json: what auto's parts give on VGG16/CIFAR-10, and its guarantee.
 
-Usage: python benchmarks/policies.py --data FOLDER --models FOLDER --work FOLDER [--foreign FOLDER]...
+Usage: python benchmarks/policies.py --data FOLDER --models FOLDER --work FOLDER
 """
 
 import runpy
@@ -9,10 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import click
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from rac_calibration.auto import AutoPolicy
@@ -24,27 +22,18 @@ from rac_calibration.run import Run
 from rac_calibration.selection import stage_costs
 from rac_calibration.small_nets import shallow_net
 from rac_calibration.teaching import Budget, distilled_targets, teach
-from rac_runtime import Classifier
-from rac_runtime.bundle import Bundle
-from rac_runtime.commands import PATH, command
+from rac_runtime.commands import command
 from rac_runtime.costs import CostProfile
-from rac_runtime.folders import image_files
-from rac_runtime.images import Pixels
 from rac_runtime.labelled import read_labelled
 from rac_runtime.plan import IMAGES
-from rac_runtime.quality import Labels, measure
+from rac_runtime.quality import measure
 from rac_runtime.storage import to_json, write_file
 from rac_training.weights import load_weights
 from tables import write_tables
-from workloads import RESULTS, Folders, Workload, bench, folder_options, load_images, make, once, settings_of
+from workloads import RESULTS, Folders, folder_options, load_images, once
 
-_POLICIES = {
-    "rac": ["--policy", "rac"],
-    "compound-published": ["--policy", "compound", "--unguarded"],
-    "compound-guarded": ["--policy", "compound"],
-}
 _SPLITS = 200
-_FNR = 0.06
+_SMALL_NET_OPS = 0.15
 _FRONT_SHARE = 0.63  # of auto's time budget
 _MACS = CostProfile("arithmetic", 0, 1, 0)
 
@@ -120,45 +109,8 @@ def rows_of(pool: Pool, rows: Any) -> Pool:
     return replace(pool, logits={name: v[rows] for name, v in pool.logits.items()}, labels=pool.labels[rows])
 
 
-def foreign_rates(
-    classifier: Classifier, confidences: NDArray[np.float32], folders: tuple[Path, ...]
-) -> dict[str, float]:
-    """The percentage of each folder that gets no decision, where 6% of these confidences do."""
-    threshold, rates = np.quantile(confidences, _FNR), {}
-    for folder in folders:
-        declined = classifier.classify(image_files(folder)).confidence < threshold
-        rates["/".join(folder.parts[-2:])] = 100 * float(declined.mean())
-    return rates
-
-
-def bundles(workload: Workload, images: Pixels, labels: Labels, foreign: tuple[Path, ...]) -> dict[str, Any]:
-    """Foreign images, and the other policies."""
-    options, test, work = workload
-    with Classifier(work / "bundle", whole=True) as plain, Classifier(work / "bundle") as auto:
-        whole = plain.classify(images)
-        right = whole.label == labels
-        rates = {
-            "max-softmax": foreign_rates(plain, whole.confidence[right], foreign),
-            "auto": foreign_rates(auto, auto.classify(images[right]).confidence, foreign),
-        }
-    figures: dict[str, Any] = {"foreign": rates}
-    for name, flags in _POLICIES.items():
-        bundle = work / f"{name}-bundle"
-        make("rac-calibrate", work / name, *options, *flags)
-        make("rac-export", bundle, work / name)
-        manifest = Bundle(bundle).manifest
-        with Classifier(bundle) as classifier:
-            result = classifier.classify(images)
-        figures[name] = {
-            "calibration": settings_of(manifest),
-            "quality": measure(result, labels, whole.label, manifest.plan.exit_ops(manifest.whole)),
-            "speed_up": bench(bundle, test, "--threads", 1, "--engine", "all", "--limit", 1024)["speed_up"],
-        }
-    return figures
-
-
-def small_net(folders: Folders, run: Run, ops: float, images: Tensor, labels: Tensor) -> dict[str, float]:
-    """One net of auto's mean cost, distilled as its fronts are, in the time that the larger one gets."""
+def small_net(folders: Folders, run: Run, images: Tensor, labels: Tensor) -> dict[str, float]:
+    """One net on its own, distilled as auto's fronts are, in the time that the larger one gets."""
     manifest, model = run.manifest, runpy.run_path(str(folders.models / "architectures.py"))["vgg16"]()
     load_weights(model, folders.models / "vgg16_cifar10.safetensors")
     sets = (
@@ -171,7 +123,7 @@ def small_net(folders: Folders, run: Run, ops: float, images: Tensor, labels: Te
         prepared_job(model, *sets, (), manifest.classes, manifest.preprocessing, None, Path(scratch)) as job,
     ):
         teacher = Features(job, "training", [job.training], [], logits=True).logits
-        net = shallow_net(manifest.preprocessing, 32, ops * job.trunk.macs, len(manifest.classes))
+        net = shallow_net(manifest.preprocessing, 32, _SMALL_NET_OPS * job.trunk.macs, len(manifest.classes))
         targets = distilled_targets(job.training.labels, teacher)
         teach(
             net, job, targets, mirror=True, allowance=Budget(None, job).take(_FRONT_SHARE), title="small net"
@@ -185,13 +137,10 @@ def small_net(folders: Folders, run: Run, ops: float, images: Tensor, labels: Te
 
 @command
 @folder_options
-@click.option(
-    "--foreign", type=PATH, multiple=True, help="A folder of images of other things than the classes."
-)
-def main(foreign: tuple[Path, ...], **places: Path) -> None:
+def main(**places: Path) -> None:
     """Run reference.py for vgg16-cifar10 first."""
     folders = Folders(**places)
-    _, test, work = workload = folders.workload("vgg16-cifar10")
+    _, test, work = folders.workload("vgg16-cifar10")
     run = Run.load(work / "run")
     pixels, labels = load_images(test, run.manifest)
     tensors = torch.from_numpy(pixels), torch.from_numpy(labels)
@@ -201,9 +150,7 @@ def main(foreign: tuple[Path, ...], **places: Path) -> None:
         return {"ablations": search.ablations(), "splits": {n: search.splits(n) for n in (300, 1000, 5000)}}
 
     figures = once(work / "searches.json", searches)
-    figures |= once(work / "bundles.json", lambda: bundles(workload, pixels, labels, foreign))
-    ops = figures["ablations"]["+".join(KINDS)]["quality"]["ops"]
-    figures["small net"] = once(work / "small-net.json", lambda: small_net(folders, run, ops, *tensors))
+    figures["small net"] = once(work / "small-net.json", lambda: small_net(folders, run, *tensors))
     write_file(RESULTS / "policies.json", to_json(figures))
     write_tables()
 

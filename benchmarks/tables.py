@@ -1,10 +1,11 @@
-"""Rewrites the marked tables of the README and docs/benchmarks.md from benchmarks/results."""
+"""Rewrites the marked tables of the README and the docs from benchmarks/results."""
 
 import json
 import re
 from collections.abc import Iterator
 from typing import Any
 
+from rac_benchmarks.papers.tables import TABLES, markdown
 from workloads import HERE, RESULTS, TITLES
 
 Rows = Iterator[list[object]]
@@ -122,30 +123,39 @@ def policies(results: Results) -> Rows:
     others, auto = json.loads((RESULTS / "policies.json").read_text()), results["VGG16/C10"]["fp32"]
     default, searches, small = auto["points"]["balanced"], others["ablations"], others["small net"]
 
-    def row(name: str, q: Any, gain: float | None = None) -> list[object]:
+    def row(name: str, q: Any) -> list[object]:
         shares = (f"{q[key]:.2f}" for key in ("accuracy", "no_decision", "wrong", "early"))
-        return [name, *shares, f"{q['ops']:.3f}", f"{gain:.2f}x" if gain else ""]
+        return [name, *shares, f"{q['ops']:.3f}"]
 
     def plain(accuracy: float, ops: float = 1.0) -> dict[str, float]:
         return {"accuracy": accuracy, "no_decision": 0, "wrong": 100 - accuracy, "early": 0, "ops": ops}
 
-    yield ["", "accuracy", "no decision", "wrong", "early", "OPS", "speed-up"]
-    yield row("whole model", plain(default["whole_accuracy"]), 1)
-    declining = {
-        "no_decision": default["quality"]["no_decision"],
-        "wrong": default["max_softmax_wrong_at_equal_no_decision"],
-    }
-    yield row("max-softmax", plain(default["whole_accuracy"]) | declining, 1)
+    yield ["", "accuracy", "no decision", "wrong", "early", "OPS"]
+    yield row("whole model", plain(default["whole_accuracy"]))
     yield row("one distilled net", plain(small["accuracy"], small["ops"]))
-    for key in ("rac", "compound-published", "compound-guarded"):
-        policy, _, variant = key.partition("-")
-        yield row(
-            f"`{policy}`" + (variant and f", {variant}"), others[key]["quality"], others[key]["speed_up"]
-        )
     for kind, name in (("specialist", "specialists"), ("bank", "banks"), ("front", "front nets")):
         yield row(f"`auto`, {name} only", searches[kind]["quality"])
-    yield row("**`auto`**", default["quality"], auto["bench"][0]["speed_up"])
+    yield row("**`auto`**", default["quality"])
     yield row("`auto`, 1,000 validation images", searches["1000 validation images"]["quality"])
+
+
+def resampling(_: Results) -> Rows:
+    drops = ["drop over 0.5", "the same, on images not drawn"]
+    yield ["validation images", *drops, "no decision over budget", "median OPS", "OPS at most 0.6"]
+    for images, row in json.loads((RESULTS / "policies.json").read_text())["splits"].items():
+        _, *failures, ops, cheap = row.values()
+        yield [f"{int(images):,}", *failures, f"{ops:.3f}", cheap]
+
+
+def corruptions(_: Results) -> Rows:
+    papers = json.loads((RESULTS / "papers.json").read_text())
+    yield ["", "`auto`: accuracy", "no decision", "wrong", "`rac`: accuracy", "no decision", "wrong"]
+    for pair, title in (("cifar10/vgg16", "VGG16/C10"), ("cifar100/resnet34", "R56/C100")):
+        reports = [papers[pair][f"robustness-{policy}"]["corruptions"] for policy in ("auto", "rac")]
+        for name in reports[0]:
+            sides = [(report[name]["ours"], report[name]["max_softmax"]) for report in reports]
+            cells = (f"{ours[key]:.1f} / {theirs[key]:.1f}" for ours, theirs in sides for key in ours)
+            yield [f"**{title}**, clean" if name == "clean" else name, *cells]
 
 
 def families(_: Results) -> Rows:
@@ -187,15 +197,16 @@ def c_memory(_: Results) -> Rows:
 def write_tables() -> None:
     results = {title: json.loads((RESULTS / f"{name}.json").read_text()) for name, title in TITLES.items()}
     of_workloads = (headline, speed, quality, overheads, slow_tail, long_runs, calibration, policies)
-    tables = {table.__name__: table for table in (*of_workloads, families, scale, c_calls, c_memory)}
+    others = (resampling, corruptions, families, scale, c_calls, c_memory)
+    tables = {table.__name__: table(results) for table in (*of_workloads, *others)}
+    papers = json.loads((RESULTS / "papers.json").read_text())
+    tables |= {name: table.rows(papers) for name, table in TABLES.items()}
 
     def fresh(marker: re.Match[str]) -> str:
-        head, *rows = tables[marker[2]](results)
-        lines = ("| " + " | ".join(map(str, row)) + " |\n" for row in (head, ["---"] * len(head), *rows))
-        return marker[1] + "".join(lines)
+        return marker[1] + markdown(tables[marker[2]])
 
-    for page in (HERE.parent / "README.md", HERE.parent / "docs" / "benchmarks.md"):
-        page.write_text(re.sub(r"(<!-- table: (\w+) -->\n\n)(?:\|.*\n)*", fresh, page.read_text()))
+    for page in (HERE.parent / name for name in ("README.md", "docs/benchmarks.md", "docs/papers.md")):
+        page.write_text(re.sub(r"(<!-- table: ([\w-]+) -->\n\n)(?:\|.*\n)*", fresh, page.read_text()))
 
 
 if __name__ == "__main__":

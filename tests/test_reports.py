@@ -1,6 +1,7 @@
 """The pages that rac-calibrate and rac-bench write."""
 
 import json
+import shutil
 
 import pytest
 from bs4 import BeautifulSoup
@@ -38,8 +39,12 @@ def test_a_sample_carries_its_own_file_s_name(auto_folder, data):
     assert len(figures) >= 30
 
 
-def test_a_new_search_gets_a_new_page(auto_folder, tmp_path):
-    succeeds(calibrate, "--from", auto_folder, "--abstain", 0, "-o", tmp_path / "run")
+def test_a_run_outlives_its_page_and_a_new_search_gets_a_new_one(auto_folder, tmp_path):
+    run = shutil.copytree(auto_folder, tmp_path / "run")
+    (run / "report.html").rename(tmp_path / "sent.html")
+    assert "report.html" not in Run.load(run).files
+    (run / "report.html").write_text("changed")
+    succeeds(calibrate, "--from", run, "--abstain", 0, "-o", run)
     page = read(tmp_path / "run" / "report.html")
     assert page.select(".tiles b")[2].text == "0.00%" and page.select(".relevance img")
 

@@ -34,7 +34,9 @@ def report_page(bundle: Bundle, measured: Measurement) -> bytes:
             manifest=manifest,
             setting=f"Measured on {len(measured.labels):,} images, in {report.precision} at batch "
             f"{report.batch}, on {hardware(report.machine, report.threads)}. rac-edge ran on "
-            f"{report.engine}, and the whole model on {report.whole.engine}.",
+            f"{report.engine}, and the whole model on {report.whole.engine}."
+            + " The whole model's decisions are those in fp32."
+            * bool(manifest.original),
             timed=True,
             thresholds=report.thresholds,
             ours=measured.ours,

@@ -96,22 +96,23 @@ def stress(
             )
 
         report = Robustness(percent_of(~own.decided[right]), threshold, {CLEAN: outcome(*clean)}, {}, {})
+        for name, images in foreign.items():
+            log.info("Foreign images: %s", name)
+            report.foreign[name] = outcome(*observe(labelled((image, -1) for image in images)))
         for name, corrupt in CORRUPTIONS.items():
             log.info("Corruption: %s", name)
             random = np.random.default_rng(0)
             report.corruptions[name] = outcome(
                 *observe((corrupt(x, random), y) for x, y in labelled(samples))
             )
-        for name, images in foreign.items():
-            log.info("Foreign images: %s", name)
-            report.foreign[name] = outcome(*observe(labelled((image, -1) for image in images)))
         if run:
             from rac_benchmarks.attack import adversarial_examples
 
             chosen: list[Sample] = [samples[row] for row in np.flatnonzero(right)[:attacked_images]]
             log.info("Attacking %d images", len(chosen))
             originals = pixels_of(chosen, manifest), labels[right][:attacked_images]
-            for name, examples in adversarial_examples(run, *originals).items():
+            informed = not manifest.plan.takes_shortcut(ours.thresholds)  # then no other part runs
+            for name, examples in adversarial_examples(run, *originals, informed).items():
                 fooled = whole.classify(examples.images).label == examples.targets
                 those = [(examples.images[fooled], examples.labels[fooled])]
                 caught = outcome(*observe(those)) if fooled.any() else None

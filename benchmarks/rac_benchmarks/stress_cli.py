@@ -11,7 +11,7 @@ from rac_runtime.commands import FILE, PATH, command, printable, runtime_options
 from rac_runtime.folders import image_files
 from rac_runtime.storage import to_json, write_file
 
-_MOST_ATTACKED = 2000
+_MOST_ATTACKED = 1000
 
 
 @command

@@ -19,7 +19,7 @@ from rac_calibration.job import prepared_job
 from rac_calibration.policy import Design, Policy
 from rac_calibration.pool import Pool
 from rac_calibration.report import report_page
-from rac_calibration.run import REPORT, Run, plan_of
+from rac_calibration.run import Run, plan_of
 from rac_calibration.sanity import check_size
 from rac_calibration.trunk import float_copy
 from rac_runtime import Preprocessing, RacError
@@ -28,6 +28,7 @@ from rac_runtime.costs import CostProfile
 from rac_runtime.images import ImageSource
 from rac_runtime.plan import IMAGES
 from rac_runtime.quality import compare
+from rac_runtime.storage import REPORT
 from rac_training.datasets import Samples, own_classes
 from rac_training.options import complete
 from rac_training.zoos import carried_preprocessing

@@ -18,7 +18,7 @@ from rac_calibration.sample_sizes import SIZES, images_needed
 from rac_calibration.targets import Guarantees
 from rac_runtime import Result
 from rac_runtime.plan import DEFAULT_POINT
-from rac_runtime.quality import declining_under, softmax_threshold
+from rac_runtime.quality import softmax_threshold
 
 _MOST_DECLINED = 0.1
 _CAREFUL_DOUBT = 1 / 3  # of the trunk's error rate
@@ -122,17 +122,22 @@ class Certification:
 
     def _harmless(self, setting: Setting) -> bool:
         """Accuracy can hold while one class suffers, or while errors become harder to spot."""
-        return self._extra_wrong_answers(setting) <= self._limit and self._keeps_classes(setting)
+        return not self._hides_errors(setting) and self._keeps_classes(setting)
 
-    def _extra_wrong_answers(self, setting: Setting) -> float:
-        """Over max-softmax's at the same FNR, once the least confident images have used up the budget."""
+    def _hides_errors(self, setting: Setting) -> bool:
+        """Against max-softmax at the FNR that spends the budget: by more than the limit, and than chance."""
         labels, result = self._labels, self._trial.result(setting)
         rows = slice(len(labels))
         decided = result.confidence[rows].argsort().argsort() >= round(self.budget * len(labels))
         ours = Result(result.label[rows], decided, result.confidence[rows], result.exit[rows])
-        theirs = declining_under(softmax_threshold(ours, self._whole, labels), self._whole)
-        own, others = (int((side.decided & (side.label != labels)).sum()) for side in (ours, theirs))
-        return (own - others) / len(labels)
+
+        def wrong_answers(side: Result) -> NDArray[np.bool_]:
+            threshold = softmax_threshold(ours, self._whole._replace(confidence=side.confidence), labels)
+            return np.asarray((side.confidence >= threshold) & (side.label != labels))
+
+        own, theirs = wrong_answers(ours), wrong_answers(self._whole)
+        more, fewer = int((own & ~theirs).sum()), int((theirs & ~own).sum())
+        return more - fewer > self._limit * len(labels) and rate_p(fewer, more + fewer, 0.5) <= RISK
 
     def _report_shortfall(self, index: int, passed: int, balanced: Setting) -> None:
         if index < passed:

@@ -8,7 +8,7 @@ import click
 from rac_calibration.policy_options import add_policy_options, auto_policy, build_policy, policy_named
 from rac_runtime import RacError
 from rac_runtime.commands import PATH, command, percent
-from rac_runtime.storage import check_replaceable
+from rac_runtime.storage import REPORT, check_replaceable
 from rac_runtime.summary import calibration_tables
 from rac_training.options import MODELS, PIXEL_OPTIONS, model_options
 
@@ -49,8 +49,6 @@ def main(output: Path, policy: str | None, **options: Any) -> None:
 
         built = build_policy(policy, settings)
         run = read_inputs(**{name: options[name] for name in _INPUTS}).write_run(built, output)
-    from rac_calibration.run import REPORT
-
     click.echo(f"Wrote {output}, with {output / REPORT}. On the {run.comparison.images} validation images:")
     click.echo(f"\n{calibration_tables(run.manifest)}")
 

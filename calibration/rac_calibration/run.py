@@ -19,9 +19,8 @@ from rac_runtime.bundle import EVIDENCE, MANIFEST, DescribedFolder, Manifest, pa
 from rac_runtime.images import Pixels
 from rac_runtime.plan import IMAGES, OperatingPoint, Part, Plan, Shortcut, Stage, Threshold
 from rac_runtime.quality import Comparison, Labels
-from rac_runtime.storage import StoredFolder, to_json, writing_folder
+from rac_runtime.storage import REPORT, StoredFolder, to_json, writing_folder
 
-REPORT = "report.html"
 _VALIDATION = "validation.npz"
 _BATCH = 32
 
@@ -133,6 +132,8 @@ class Run:
         validation = folder.arrays(_VALIDATION)
         others = folder.checksums.keys() - {MANIFEST, _VALIDATION, EVIDENCE}
         files = {name: folder.read(name) for name in sorted(others) if not name.startswith("parts/")}
+        if (report := folder.path / REPORT).is_file() and not report.is_symlink():
+            files[REPORT] = report.read_bytes()
         return cls(
             folder.manifest,
             graphs,

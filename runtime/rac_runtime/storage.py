@@ -21,6 +21,8 @@ from rac_runtime.errors import RacError
 Kind = Literal["run", "bundle"]
 FORMAT_VERSION = 4
 INDEX = "index.json"
+REPORT = "report.html"
+"""In a run, with no checksum: moving or changing it must not cost anyone their training."""
 MAX_JSON_BYTES = 16 << 20
 _CHUNK = 4 << 20
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
@@ -124,7 +126,8 @@ class FolderDraft:
 
     def write(self, name: str, content: bytes) -> None:
         _write_durably(self.path / name, content)
-        self._index.sha256[name] = hashlib.sha256(content).hexdigest()
+        if name != REPORT:
+            self._index.sha256[name] = hashlib.sha256(content).hexdigest()
         _write_durably(self.path / INDEX, to_json(self._index))
 
 
@@ -140,7 +143,7 @@ def check_replaceable(path: Path, kind: Kind) -> None:
         index = None
     if index is None or index.format != f"rac-edge-{kind}":
         raise RacError(f"{path} exists and is not a {kind}: choose another output, or remove it")
-    ours = {INDEX, ".DS_Store", *index.sha256}
+    ours = {INDEX, ".DS_Store", *index.sha256, *[REPORT] * (kind == "run")}
     for file in path.rglob("*"):
         name = file.relative_to(path).as_posix()
         if name not in ours and (file.is_symlink() or not file.is_dir()):

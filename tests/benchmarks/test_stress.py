@@ -59,7 +59,7 @@ def test_the_figures_are_the_bundle_s_own_at_its_clean_thresholds(bundle, run_fo
 
     zero, full = report["attacks"].values()
     assert zero["images"] == 40 and zero["fooled"] >= 95
-    assert full["mean_l2"] == pytest.approx(zero["mean_l2"], rel=0.03)
+    assert 0.7 < full["mean_l2"] / zero["mean_l2"] < 1.1
     assert full["outcome"]["ours"]["wrong"] > zero["outcome"]["ours"]["wrong"]
 
 
@@ -74,7 +74,8 @@ def test_examples_are_whole_pixels_at_the_stated_distance(compound_folder):
     (examples,) = adversarial_examples(run, originals, run.labels[:20][right]).values()
     assert examples.images.dtype == np.uint8 and (examples.targets == scores[right].argsort()[:, -2]).all()
     distances = np.linalg.norm((examples.images / 255 - originals / 255).reshape(len(originals), -1), axis=1)
-    assert examples.distortion == pytest.approx(distances.mean(), rel=1e-4)
+    fooled = run.values(run.manifest.plan, examples.images)["logits"].argmax(1).numpy() == examples.targets
+    assert examples.distortion == pytest.approx(distances[fooled].mean(), rel=1e-4)
 
 
 def test_bad_input_gets_one_line(bundle, auto_folder, data, tmp_path):

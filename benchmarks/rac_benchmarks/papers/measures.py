@@ -10,8 +10,8 @@ import msgspec
 import numpy as np
 from scipy.io import loadmat
 
-from rac_benchmarks.bench import benchmark
-from rac_benchmarks.papers.published import DELTA, FOREIGN
+from rac_benchmarks.bench import benchmark, shuffled_samples
+from rac_benchmarks.papers.published import DELTA
 from rac_benchmarks.papers.subject import Subject
 from rac_benchmarks.robustness import stress
 from rac_calibration.job import prepared_job
@@ -37,18 +37,20 @@ _WEAK_PERCENTILE = 20
 
 def figures(subject: Subject, step: str) -> Any:
     """`step` is a measure and a policy, such as "quality-rac"."""
-    path = subject.work / f"{step}.json"
-    if not path.exists():
-        measure, policy = step.split("-")
-        write_file(path, to_json(_MEASURES[measure](subject, policy)))
-    return msgspec.json.decode(path.read_bytes())
+    path, (measure, policy) = subject.work / f"{step}.json", step.split("-")
+    kept = msgspec.json.decode(path.read_bytes()) if path.exists() else None
+    if kept and (measure != "robustness" or kept["foreign"].keys() == _foreign(subject.data).keys()):
+        log.info("Reusing %s", path)
+        return kept
+    write_file(path, content := to_json(_MEASURES[measure](subject, policy)))
+    return msgspec.json.decode(content)
 
 
 def _quality(subject: Subject, policy: str) -> dict[str, Any]:
     bundle = subject.bundle(policy)
     manifest = Bundle(bundle).manifest
     record = manifest.calibration
-    samples = read_labelled(subject.test, ["test", "val"]).samples(manifest.classes)
+    samples = shuffled_samples(subject.test, manifest, None)
     with Classifier(bundle) as ours, Classifier(bundle, whole=True) as whole:
         own, plain = (side.classify(image for image, _ in samples) for side in (ours, whole))
     comparison = compare(
@@ -83,13 +85,16 @@ def _robustness(subject: Subject, policy: str) -> object:
 
 def _foreign(data: Path) -> dict[str, Iterable[ImageSource]]:
     folders = {"tiny-imagenet-200": data / "tiny-imagenet-200" / "test", "lsun": data / "lsun"}
-    found: dict[str, Iterable[ImageSource]] = {n: image_files(f) for n, f in folders.items() if f.is_dir()}
+    folders["scenes"] = data / "scenes"
+    found: dict[str, Iterable[ImageSource]] = {
+        name: image_files(folder)
+        for name, folder in folders.items()
+        if folder.is_dir() and any(image_files(folder))
+    }
+    if "lsun" in found:
+        found.pop("scenes", None)
     if (digits := data / "svhn" / "test_32x32.mat").is_file():
         found["svhn"] = list(loadmat(digits)["X"].transpose(3, 0, 1, 2))
-    if "lsun" not in found and (data / "scenes").is_dir():
-        found["scenes"] = image_files(data / "scenes")
-    for name in FOREIGN.keys() - found.keys():
-        log.info("%s is not in %s, so its column is not run", FOREIGN[name], data)
     return found
 
 

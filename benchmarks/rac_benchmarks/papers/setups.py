@@ -34,7 +34,7 @@ class Setup(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True)
     """How to train it, or its file of weights."""
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
-    stand_in: str | None = None
+    stand_in: Annotated[str, Meta(pattern=r"\A[\w ,./()+-]*\Z")] | None = None
     """What to call it, where it is not the paper's architecture on the paper's data."""
     saw_every_training_image: bool = False
     """Then half of the test images calibrate it."""

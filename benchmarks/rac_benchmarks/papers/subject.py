@@ -1,11 +1,12 @@
 """One trunk on one data set: its weights, splits, runs and bundles, each made once."""
 
+import hashlib
 from collections import Counter
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from rac_benchmarks.papers.published import DELTA
 from rac_benchmarks.papers.setups import Setup, Training
@@ -30,10 +31,15 @@ class Subject:
     def __init__(self, setup: Setup, data: Path, models: Path, work: Path, device: str) -> None:
         self.setup, self.data, self.work = setup, data, work / setup.name
         self._models, self._device, self._images = models, device, data / setup.data
-        record = self.work / "setup.json"
-        if record.exists() and record.read_bytes() != to_json(setup):
-            raise RacError(f"{self.work} holds work on a trunk with other settings: choose another --work")
-        write_file(record, to_json(setup))
+        weights = (models / setup.trunk).read_bytes() if isinstance(setup.trunk, str) else b""
+        settings = replace(setup, pairs=[], stand_in=None)  # labels change no figure
+        origin = to_json([settings, str(self._images.resolve()), hashlib.sha256(weights).hexdigest()])
+        record = self.work / "origin.json"
+        if record.exists() and record.read_bytes() != origin and set(self.work.iterdir()) != {record}:
+            raise RacError(
+                f"{self.work} holds work on other settings, weights or data: choose another --work"
+            )
+        write_file(record, origin)
 
     @cached_property
     def inputs(self) -> Inputs:

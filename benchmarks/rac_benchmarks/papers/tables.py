@@ -85,7 +85,7 @@ def _our_robustness(found: Any) -> Iterator[Row]:
             for attack in (report["attacks"].get(kind) for kind in _ATTACKS):
                 rates = attack and attack["outcome"] and attack["outcome"][side]
                 detected = f"{rates['no_decision']:.1f} ({rates['wrong']:.1f})" if rates else "not run"
-                row += [detected, f"{attack['mean_l2']:.2f}" if attack else ""]
+                row += [detected, f"{attack['mean_l2']:.2f} ({attack['fooled']:.1f})" if attack else ""]
             for key in published.FOREIGN:
                 stands_in = key == "lsun" and "scenes" in foreign
                 outcome = foreign.get("scenes" if stands_in else key)
@@ -95,19 +95,16 @@ def _our_robustness(found: Any) -> Iterator[Row]:
             yield row
 
 
-def _sweep(name: str) -> Callable[[Results], Iterator[Row]]:
+def _sweeps(*names: str) -> Callable[[Results], Iterator[Row]]:
     def rows(results: Results) -> Iterator[Row]:
-        yield ["layers", "k", "delta", "FNR", "TNR", "early", "OPS"]
-        for setting in results[SWEPT_PAIR]["sweeps-rac"][name] if SWEPT_PAIR in results else ():
+        found = results.get(SWEPT_PAIR)
+        note = " (not run)" if not found else f" (stand-in: {found['stand_in']})" if found["stand_in"] else ""
+        yield [f"layers{note}", "k", "delta", "FNR", "TNR", "early", "OPS"]
+        for setting in (s for name in names for s in found["sweeps-rac"][name]) if found else ():
             figures = _cells(*(setting["quality"][field] for field in ("fnr", "tnr", "early", "ops")))
             yield [", ".join(map(str, setting["layers"])), setting["k"], setting["delta"], *figures]
 
     return rows
-
-
-def _k_and_delta(results: Results) -> Iterator[Row]:
-    yield from _sweep("k")(results)
-    yield from list(_sweep("delta")(results))[1:]
 
 
 def _our_weak_classes(found: Any) -> Iterator[Row]:
@@ -123,7 +120,7 @@ def _our_selected_classes(found: Any) -> Iterator[Row]:
 
 
 def _our_accuracy(found: Any) -> Iterator[Row]:
-    yield ["max-softmax", "", "", *_cells(found["quality-auto"]["whole"]["accuracy"])]
+    yield ["whole model, max-softmax", "", "", *_cells(found["quality-auto"]["whole"]["accuracy"])]
     for policy in (*_COMPOUNDS, "auto"):
         q = found[f"quality-{policy}"]
         ours, room = q["ours"], 100 * q["selected"][2] / q["images"] if "selected" in q else None
@@ -155,7 +152,7 @@ TABLES = {
         _side_by_side(
             "trunk's error|M parameters|layers|M added|k",
             RAC_TRUNKS,
-            lambda p: [p.error, p.million_parameters, ", ".join(map(str, p.layers)), p.million_added, p.k],
+            lambda p: [p.error, p.million_parameters, ", ".join(map(str, p.layers)), p.million_added],
             _our_trunk,
         ),
     ),
@@ -175,14 +172,15 @@ TABLES = {
         RAC_ROBUSTNESS,
         _steps("robustness", "rac", "auto"),
         _side_by_side(
-            "zero knowledge: TNR (wrong)|L2|full knowledge: TNR (wrong)|L2|Tiny-ImageNet|LSUN|SVHN",
+            "zero knowledge: TNR (wrong)|L2 (fooled)|full knowledge: TNR (wrong)|L2 (fooled)|"
+            + "|".join(published.FOREIGN.values()),
             RAC_ROBUSTNESS,
             lambda p: [*_cells(*p[:4], *p.foreign_tnrs)],
             _our_robustness,
         ),
     ),
-    "rac-figure2": Table("RAC, figure 2: layers", [SWEPT_PAIR], ["sweeps-rac"], _sweep("layers")),
-    "rac-figure3": Table("RAC, figure 3: k and delta", [SWEPT_PAIR], ["sweeps-rac"], _k_and_delta),
+    "rac-figure2": Table("RAC, figure 2: layers", [SWEPT_PAIR], ["sweeps-rac"], _sweeps("layers")),
+    "rac-figure3": Table("RAC, figure 3: k and delta", [SWEPT_PAIR], ["sweeps-rac"], _sweeps("k", "delta")),
     "compound1": Table(
         "Compound CNNs, table I: weak classes",
         COMPOUND,
