@@ -129,7 +129,7 @@ def test_front_nets_stopped_after_any_epoch_end_as_unbroken_ones(
     monkeypatch.setattr("rac_calibration.teaching._MAX_TUNING_EPOCHS", 2)
     monkeypatch.setattr("rac_calibration.candidates._BANK_DEPTHS", ())
     monkeypatch.setattr("rac_calibration.candidates._SPECIALISTS", 0)
-    monkeypatch.setattr("rac_calibration.candidates.may_mirror", lambda _: False)
+    monkeypatch.setattr("rac_calibration.candidates.tolerated", lambda *_: [])
     succeeds(calibrate_command, *arguments, tmp_path / "unbroken")
     save, stops = loop.Checkpoint.save, []
 

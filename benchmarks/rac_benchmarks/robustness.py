@@ -68,6 +68,7 @@ def stress(
     attack: Path | None = None,
     attacked_images: int = ATTACKED_IMAGES,
     limit: int | None = None,
+    corrupted_images: int | None = None,
     **options: Any,
 ) -> Robustness:
     """`attack` is the bundle's run, which has the gradients. `options` are `Classifier`'s."""
@@ -102,9 +103,8 @@ def stress(
         for name, corrupt in CORRUPTIONS.items():
             log.info("Corruption: %s", name)
             random = np.random.default_rng(0)
-            report.corruptions[name] = outcome(
-                *observe((corrupt(x, random), y) for x, y in labelled(samples))
-            )
+            batches = labelled(samples[:corrupted_images])
+            report.corruptions[name] = outcome(*observe((corrupt(x, random), y) for x, y in batches))
         if run:
             from rac_benchmarks.attack import adversarial_examples
 

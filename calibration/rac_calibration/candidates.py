@@ -27,7 +27,8 @@ from rac_calibration.small_nets import (
     shallow_net,
 )
 from rac_calibration.specialists import learn_classes
-from rac_calibration.teaching import Allowance, Budget, distilled_targets, may_mirror, teach
+from rac_calibration.teaching import Allowance, Budget, distilled_targets, teach
+from rac_calibration.tolerance import Change, blurred, faded, mirrored, tolerated
 from rac_calibration.trunk import Layer, Trunk
 from rac_runtime import RacError
 from rac_runtime.confusion import find_anchors
@@ -68,9 +69,12 @@ def train_pool(job: Job, minutes: float | None) -> Pool:
         )
     relevance, trained = _banks(job, seen, unseen, budget)
     if min(job.preprocessing.shape[:2]) >= MIN_SIDE:
-        mirror = may_mirror(job)
+        changes = tolerated(job, mirrored, blurred, faded)
+        if changes:
+            log.info("Front nets also learn from %s images", ", ".join(change.__name__ for change in changes))
+        mirror, wear = mirrored in changes, [change for change in changes if change is not mirrored]
         nets = chain(
-            _specialists(job, unseen.logits, mirror, budget), _fronts(job, seen.logits, mirror, budget)
+            _specialists(job, unseen.logits, mirror, budget), _fronts(job, seen.logits, mirror, wear, budget)
         )
         for candidate, net in list(nets):  # all train first, or scoring one would use the time of the next
             graph = guarded(capture(net, {IMAGES: trunk.images}, [f"{candidate.name}_logits"]))
@@ -189,14 +193,16 @@ def _specialists(
         yield candidate, _ClassLogits(net, anchor.classes, len(job.classes))
 
 
-def _fronts(job: Job, teacher: Tensor, mirror: bool, budget: Budget) -> Iterator[tuple[Candidate, nn.Module]]:
+def _fronts(
+    job: Job, teacher: Tensor, mirror: bool, wear: Sequence[Change], budget: Budget
+) -> Iterator[tuple[Candidate, nn.Module]]:
     targets = distilled_targets(job.training.labels, teacher)
     nets = list(_front_nets(job))
     share = budget.share_left / sum(weight for *_, weight in nets)
     for index, (net, description, weight) in enumerate(nets):
         name = f"front{index}"
         log.info("Training %s: %s", name, description)
-        teach(net, job, targets, mirror=mirror, allowance=budget.take(share * weight), title=name)
+        teach(net, job, targets, mirror=mirror, allowance=budget.take(share * weight), title=name, wear=wear)
         yield Candidate(name, "front", description, parameter_count(net)), net
         if mirror:
             description = f"{name} on the mirrored image"

@@ -15,7 +15,8 @@ from rac_calibration.policy import Design, Job, outputs_of, trunk_batches
 from rac_calibration.run import first_verdict
 from rac_calibration.small_nets import MIN_SIDE, parameter_count
 from rac_calibration.specialists import even_odds, learn_classes
-from rac_calibration.teaching import Budget, check_minutes, may_mirror
+from rac_calibration.teaching import Budget, check_minutes
+from rac_calibration.tolerance import mirrored, tolerated
 from rac_runtime import RacError
 from rac_runtime.confusion import MAX_ANCHORS, THETA, Anchor, confusion_matrix, find_anchors
 from rac_runtime.errors import log
@@ -76,7 +77,7 @@ class CompoundPolicy:
         logits = outputs_of(trunk.graph, trunk_batches(job.validation, "validation images"))
         outcomes = labels.numpy(), logits.argmax(1).numpy(), len(job.classes)
         anchors = find_anchors(*outcomes, self.theta, self.max_anchors)
-        mirror, trunk_right = may_mirror(job), logits.argmax(1) == labels
+        mirror, trunk_right = bool(tolerated(job, mirrored)), logits.argmax(1) == labels
         pairs: list[_Pair] = []
         for anchor in anchors:
             trained = _train_pair(job, anchor, mirror, budget, min(_NET_SHARE, 1 / (2 * len(anchors))))

@@ -9,8 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rac_calibration.policy import Job, outputs_of, trunk_batches
+from rac_calibration.policy import Job
 from rac_calibration.small_nets import ShrunkTrunk, SmallNet
+from rac_calibration.tolerance import Change, worn
 from rac_runtime import RacError
 from rac_runtime.errors import log
 from rac_training.datasets import shuffled
@@ -31,7 +32,6 @@ _SMOOTHING = 0.1
 _TEACHER_SHARE = 0.8
 _TEMPERATURES = (2.0, 2.5, 3.0, 3.5, 4.0, 5.0, 6.0, 8.0, 12.0, 16.0)
 _TEACHER_CONFIDENCE = 0.91
-_MIRROR_IMAGES = 256
 
 Targets = Callable[[Tensor], Tensor]
 """A row of class weights for each of these images."""
@@ -60,17 +60,6 @@ class Budget:
         most = max(0.0, self._end - time.monotonic()) * share / max(share, self.share_left)
         self.share_left -= share
         return Allowance(self._seconds * share * _MACS_PER_SECOND, most)
-
-
-def may_mirror(job: Job) -> bool:
-    """Whether the trunk knows mirrored images as well as the originals. With digits or arrows it does not."""
-    images = job.training[:_MIRROR_IMAGES]
-    batches = list(trunk_batches(images, "mirrored images"))
-    plain, mirrored = (
-        (outputs_of(job.trunk.graph, pixels).argmax(1) == images.labels).sum()
-        for pixels in (batches, [batch.flip(2) for batch in batches])
-    )
-    return bool(mirrored >= 0.93 * plain)
 
 
 def distilled_targets(labels: Tensor, teacher: Tensor) -> Targets:
@@ -106,8 +95,9 @@ def teach(
     allowance: Allowance,
     title: str,
     draw: Callable[[int], Sequence[int]] | None = None,
+    wear: Sequence[Change] = (),
 ) -> None:
-    """`draw` picks an epoch's training images, by default all."""
+    """`draw` picks an epoch's training images, by default all. `wear` applies to some of each batch."""
     images = job.training
     draw = draw or (lambda epoch: shuffled(len(images), epoch))
     count, tuning = len(draw(0)), isinstance(net.body, ShrunkTrunk)
@@ -122,7 +112,8 @@ def teach(
         torch.default_generator.manual_seed(epoch)
         for chosen in (list(order[step::steps]) for step in range(steps)):
             chosen *= 2 if len(chosen) == 1 else 1  # BatchNorm needs two
-            yield augment(net.shrink(images.pixels(chosen)), mirror), targets(torch.tensor(chosen))
+            pixels = net.shrink(worn(images.pixels(chosen), wear))
+            yield augment(pixels, mirror), targets(torch.tensor(chosen))
 
     with torch.random.fork_rng([]):  # so that later nets start alike, whether this one trains or is restored
         done = fit(

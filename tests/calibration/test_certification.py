@@ -9,10 +9,13 @@ import torch
 
 from rac_calibration.auto import AutoPolicy
 from rac_calibration.cascade import Setting, Trial
+from rac_calibration.gates import SoftmaxGate
 from rac_calibration.pool import TRUNK, Candidate, Pool
+from rac_calibration.run import first_verdict
 from rac_calibration.targets import Guarantees
 from rac_runtime import RacError
 from rac_runtime.costs import CostProfile
+from rac_runtime.quality import compare
 from tests.models import SmallNet, trunk_of
 
 MACS_ONLY = CostProfile("test", 0, 1, 0)
@@ -159,3 +162,21 @@ def test_classes_with_too_few_images_are_named_and_an_absent_one_cannot_be_prote
     assert search(trunk, pool)[2].unchecked_classes() == [9]
     with pytest.raises(RacError, match="no validation images"):
         search(trunk, replace(pool, labels=pool.labels.clamp_max(8)), protect=["9"])
+
+
+@pytest.mark.parametrize("abstain", [0, 1, None])
+def test_the_model_alone_is_never_said_to_hide_errors(trunk, abstain):
+    for seed in range(10):
+        *_, certification = search(trunk, simulated(trunk, 300, seed), abstain=abstain, max_accuracy_drop=0.1)
+        assert not certification._hides_errors(Setting())
+
+
+def test_the_default_keeps_close_to_max_softmax_s_wrong_answers(trunk):
+    pool = simulated(trunk, 20_000)
+    cascade, points, certification = search(trunk, pool)
+    assert certification._hides_errors(Setting(0.3, 0.6))
+    result, _, _ = truth(cascade, points["balanced"].setting, pool)
+    found = compare(
+        result, first_verdict([SoftmaxGate()(pool.logits[TRUNK])]), pool.labels.numpy(), [0, 1], 0
+    )
+    assert found.ours.early > 50 and found.ours.wrong <= found.max_softmax.wrong + 0.55

@@ -30,6 +30,7 @@ from rac_runtime.storage import to_json, write_file
 from rac_runtime.summary import selected_classes
 
 _TIMED_IMAGES = 2000
+_CORRUPTED_FOR_RAC = 2500  # it runs most of the trunk, and no table of its paper needs these
 _SWEPT_LAYERS = range(5, 14)
 _SWEPT_KS = (8, 16, 32, 64, 128, 256)
 _WEAK_PERCENTILE = 20
@@ -79,7 +80,11 @@ def _speed(subject: Subject, policy: str) -> dict[str, Any]:
 
 def _robustness(subject: Subject, policy: str) -> object:
     return stress(
-        subject.bundle(policy), subject.test, foreign=_foreign(subject.data), attack=subject.run(policy)
+        subject.bundle(policy),
+        subject.test,
+        foreign=_foreign(subject.data),
+        attack=subject.run(policy),
+        corrupted_images=None if policy == "auto" else _CORRUPTED_FOR_RAC,
     )
 
 
