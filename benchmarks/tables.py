@@ -135,7 +135,7 @@ def policies(results: Results) -> Rows:
     yield row("one distilled net", plain(small["accuracy"], small["ops"]))
     for kind, name in (("specialist", "specialists"), ("bank", "banks"), ("front", "front nets")):
         yield row(f"`auto`, {name} only", searches[kind]["quality"])
-    yield row("**`auto`**", default["quality"])
+    yield row("**`auto`**", searches["front+specialist+bank"]["quality"])
     yield row("`auto`, 1,000 validation images", searches["1000 validation images"]["quality"])
 
 
@@ -148,7 +148,7 @@ def resampling(_: Results) -> Rows:
 
 
 def corruptions(_: Results) -> Rows:
-    papers = json.loads((RESULTS / "papers.json").read_text())
+    papers = json.loads((RESULTS / "rac.json").read_text())
     yield ["", "`auto`: accuracy", "no decision", "wrong", "`rac`: accuracy", "no decision", "wrong"]
     for pair, title in (("cifar10/vgg16", "VGG16/C10"), ("cifar100/resnet34", "R56/C100")):
         reports = [papers[pair][f"robustness-{policy}"]["corruptions"] for policy in ("auto", "rac")]
@@ -199,8 +199,9 @@ def write_tables() -> None:
     of_workloads = (headline, speed, quality, overheads, slow_tail, long_runs, calibration, policies)
     others = (resampling, corruptions, families, scale, c_calls, c_memory)
     tables = {table.__name__: table(results) for table in (*of_workloads, *others)}
-    papers = json.loads((RESULTS / "papers.json").read_text())
-    tables |= {name: table.rows(papers) for name, table in TABLES.items()}
+    for name, table in TABLES.items():
+        paper = "rac" if name.startswith("rac") else "compound"
+        tables[name] = table.rows(json.loads((RESULTS / f"{paper}.json").read_text()))
 
     def fresh(marker: re.Match[str]) -> str:
         return marker[1] + markdown(tables[marker[2]])
