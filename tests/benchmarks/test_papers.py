@@ -81,8 +81,12 @@ def test_the_papers_layers_exist_in_the_built_in_trunks(setup):
 def test_the_published_page_shows_the_stored_figures(paper):
     results = json.loads((BENCHMARKS / "results" / f"{paper}.json").read_text())
     page = (BENCHMARKS.parent / "docs/papers.md").read_text()
-    assert all(markdown(table.rows(results)) in page for name, table in TABLES.items() if name.startswith(paper))
-    assert results.keys() <= {pair for setup in read_setups(BENCHMARKS / "trunks.json") for pair in setup.pairs}
+    assert all(
+        markdown(table.rows(results)) in page for name, table in TABLES.items() if name.startswith(paper)
+    )
+    assert results.keys() <= {
+        pair for setup in read_setups(BENCHMARKS / "trunks.json") for pair in setup.pairs
+    }
 
 
 def test_bad_input_gets_one_line(tmp_path):
