@@ -25,7 +25,7 @@ PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob
 
 
 def blocks(page):
-    return re.findall(r"^```(sh|python)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+    return re.findall(r"^```(sh|python)\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
 
 
 def follow(page):
@@ -76,7 +76,7 @@ def test_the_readme(desk, data, weights, monkeypatch):
     printed = follow(ROOT / "README.md")
     assert '"class":"trouser"' in printed["rac-run"].replace(" ", "")
     assert "Speed-up" in printed["rac-bench"]
-    assert all("<svg" in (desk / page).read_text() for page in ("run/report.html", "report.html"))
+    assert all("<svg" in (desk / page).read_text("utf-8") for page in ("run/report.html", "report.html"))
 
 
 def test_the_tutorial(desk, data, capsys):
@@ -108,10 +108,10 @@ def test_the_tutorial(desk, data, capsys):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, _, anchor in (
-        link.partition("#") for link in re.findall(r"\]\(([^):]+)\)", page.read_text())
+        link.partition("#") for link in re.findall(r"\]\(([^):]+)\)", page.read_text("utf-8"))
     ):
         path = page.parent / target if target else page
         assert path.exists(), target
         if anchor:
-            headings = re.findall(r"^#+ (.+)", path.read_text(), re.MULTILINE)
+            headings = re.findall(r"^#+ (.+)", path.read_text("utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings], anchor

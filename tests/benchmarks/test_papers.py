@@ -80,7 +80,7 @@ def test_the_papers_layers_exist_in_the_built_in_trunks(setup):
 @pytest.mark.parametrize("paper", ["rac", "compound"])
 def test_the_published_page_shows_the_stored_figures(paper):
     results = json.loads((BENCHMARKS / "results" / f"{paper}.json").read_text())
-    page = (BENCHMARKS.parent / "docs/papers.md").read_text()
+    page = (BENCHMARKS.parent / "docs/papers.md").read_text("utf-8")
     assert all(
         markdown(table.rows(results)) in page for name, table in TABLES.items() if name.startswith(paper)
     )
