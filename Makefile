@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-jetpack setup kernels wheelhouse
+.PHONY: demo test test-jetpack setup kernels gpu-kit gpu-figures
 
 demo: $(VENV)/.toolkit
 	$(BIN)/rac-demo
@@ -23,11 +23,12 @@ setup: $(VENV)/.development
 kernels: setup
 	$(BIN)/python runtime/compile_kernels.py
 
-# What tests/run_on_gpu.sh may lack on a machine with no network, beside torch, ONNX and cuda-bindings.
-GPU_PYTHON ?= 3.12
-wheelhouse: $(VENV)/.toolkit
-	$(BIN)/pip download --quiet --dest $@ --python-version $(GPU_PYTHON) --only-binary :all: \
-		beautifulsoup4 click filelock hypothesis jinja2 msgspec nvidia-ml-py pillow pytest setuptools tqdm
+# docs/gpu.md describes both. OPTIONS=--help lists the kit's options.
+gpu-kit: setup
+	PYTHONPATH=benchmarks $(BIN)/python -m gpu_kit.build $(OPTIONS)
+
+gpu-figures: setup
+	PYTHONPATH=benchmarks $(BIN)/python -m gpu_kit.publish $(ARCHIVE)
 
 $(VENV)/.toolkit: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

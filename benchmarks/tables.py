@@ -194,10 +194,22 @@ def c_memory(_: Results) -> Rows:
         yield [name, *(f"{sizes[tenth] * 1024 / 1e6:.1f}" for tenth in (0, 4, 9))]
 
 
+def gpu(_: Results) -> Rows:
+    yield ["check", "outcome", "finding"]
+    if not (path := RESULTS / "gpu.json").exists():
+        yield ["all", "not run", "nothing has run on a GPU yet"]
+        return
+    for step, findings in json.loads(path.read_text())["findings"].items():
+        if not findings:
+            yield [step, "not run", ""]
+        for passed, text in findings[:-1] if findings and findings[-1][0] else findings:
+            yield [step, {None: "", True: "passed", False: "FAILED"}[passed], text.replace("|", "/")]
+
+
 def write_tables() -> None:
     results = {title: json.loads((RESULTS / f"{name}.json").read_text()) for name, title in TITLES.items()}
     of_workloads = (headline, speed, quality, overheads, slow_tail, long_runs, calibration, policies)
-    others = (resampling, corruptions, families, scale, c_calls, c_memory)
+    others = (resampling, corruptions, families, scale, c_calls, c_memory, gpu)
     tables = {table.__name__: table(results) for table in (*of_workloads, *others)}
     for name, table in TABLES.items():
         paper = "rac" if name.startswith("rac") else "compound"
@@ -206,7 +218,9 @@ def write_tables() -> None:
     def fresh(marker: re.Match[str]) -> str:
         return marker[1] + markdown(tables[marker[2]])
 
-    for page in (HERE.parent / name for name in ("README.md", "docs/benchmarks.md", "docs/papers.md")):
+    for page in (
+        HERE.parent / name for name in ("README.md", "docs/benchmarks.md", "docs/papers.md", "docs/gpu.md")
+    ):
         page.write_text(re.sub(r"(<!-- table: ([\w-]+) -->\n\n)(?:\|.*\n)*", fresh, page.read_text()))
 
 

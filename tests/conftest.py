@@ -198,3 +198,14 @@ def auto_bundle(work, auto_folder):
 @pytest.fixture(scope="session")
 def compound_bundle(work, compound_folder):
     return made(work / "compound-bundle", export, compound_folder)
+
+
+@pytest.fixture(scope="session")
+def exported(work, request):
+    """Gives a policy's bundle for an engine."""
+
+    def bundle_for(policy, engine):
+        run = request.getfixturevalue("run_folder" if policy == "rac" else f"{policy}_folder")
+        return made(work / f"{policy}-on-{engine}", export, run, "--engine", engine)
+
+    return bundle_for

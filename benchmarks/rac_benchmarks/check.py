@@ -14,12 +14,12 @@ from rac_export.trust import verify_engines
 from rac_runtime import Classifier, RacError
 from rac_runtime.bundle import Bundle
 from rac_runtime.commands import PATH, choice, command, printable
+from rac_runtime.engines.onnxruntime import CUDA
 from rac_runtime.errors import require, summary
 from rac_runtime.gpu.device import CudaDevice, is_jetson
 from rac_runtime.gpu.executor import SCHEDULES
 
 SELF_TEST = Path(__file__).parent / "data" / "self-test"
-_CUDA_PROVIDER = "CUDAExecutionProvider"
 
 
 def conflicts(versions: dict[str, str], jetson: bool) -> Iterator[str]:
@@ -96,7 +96,7 @@ def main(bundle: Path, device: str | None) -> None:
         findings.engine(bundle, engine)
     usable = {
         "trt": installed_library(),
-        "onnx": _CUDA_PROVIDER in providers,
+        "onnx": CUDA in providers,
         "torch": stored.manifest.engine == "torch",
     }
     gpu_engines = [name for name, present in usable.items() if gpu and present]

@@ -6,11 +6,13 @@ from msgspec.structs import replace
 
 from rac_calibration.run import Run
 from rac_export import onnx_parts
+from rac_export.fusing.source import kernel_source
 from rac_export.joining import joined_stages
 from rac_export.precision import narrowed
 from rac_export.verify import verify
 from rac_runtime.bundle import (
     EVIDENCE,
+    KERNEL_SOURCE,
     MANIFEST,
     REFERENCE,
     REFERENCE_SCORES,
@@ -48,6 +50,8 @@ def write_run(run: Run, draft: FolderDraft, precision: Precision, with_graphs: b
     draft.write(MANIFEST, to_json(manifest))
     for name, model in files.items():
         draft.write(name, model.SerializeToString())
+    for gate in (stage.parts[-1] for stage in plan.stages):
+        draft.write(part_file(gate, KERNEL_SOURCE), kernel_source(run.graphs[gate.name]).encode())
     for part in run.manifest.parts if with_graphs else ():
         for suffix, content in run.graphs[part.name].to_files().items():
             draft.write(part_file(part, suffix), content)

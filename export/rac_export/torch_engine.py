@@ -1,17 +1,68 @@
 """Runs parts with PyTorch. It lives here because the runtime never imports torch."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from types import SimpleNamespace
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
+from rac_calibration.graph import Graph, Ref
 from rac_calibration.run import read_graph
+from rac_export.fusing.lowering import Piece, lowered
+from rac_export.fusing.source import kernel_source
+from rac_export.simplify import simplified
 from rac_runtime import RacError
 from rac_runtime.bundle import Bundle, part_file
-from rac_runtime.engines.base import Buffer, Launch, Placement, array_at
+from rac_runtime.engines.base import Buffer, Compile, Launch, Placement, array_at
 from rac_runtime.plan import Part
+
+Step = Callable[[dict[str, Tensor], int], None]
+"""Reads values by name and adds its own, for a batch of that size. A part's outputs are filled in place."""
+
+
+class OnCpu:
+    device = "cpu"
+
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
+
+    def view(self, buffer: Buffer) -> Tensor:
+        return torch.from_numpy(array_at(*buffer))
+
+    def run(self, work: Launch) -> None:
+        before = torch.get_num_threads()
+        torch.set_num_threads(self._threads)
+        try:
+            work()
+        finally:
+            torch.set_num_threads(before)
+
+
+class OnGpu:
+    device = "cuda:0"
+
+    def __init__(self, stream: int) -> None:
+        if not torch.cuda.is_available():
+            raise RacError("no CUDA GPU is available to PyTorch")
+        self._stream = torch.cuda.ExternalStream(stream, device=0)
+        # A graph goes on using what was allocated while it was recorded, so nothing else may be given that.
+        self._memory = torch.cuda.MemPool()
+
+    def view(self, buffer: Buffer) -> Tensor:
+        interface = {
+            "shape": buffer.shape,
+            "typestr": buffer.dtype.str,
+            "data": (buffer.address, False),
+            "version": 2,
+        }
+        return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=self.device)
+
+    def run(self, work: Launch) -> None:
+        # The pool comes first: from 2.14 it refuses a current stream whose capture PyTorch did not start.
+        with torch.cuda.use_mem_pool(self._memory, 0), torch.cuda.stream(self._stream), _true_float32():
+            work()
 
 
 class TorchEngine:
@@ -23,60 +74,60 @@ class TorchEngine:
             raise RacError(
                 f"bundle {bundle.path} has no parts for PyTorch: export its run with --engine torch"
             )
-        self._part, self._graph, self._threads = part, read_graph(bundle, part), placement.threads
-        self._stream = None
+        graph = read_graph(bundle, part)
+        self._place: OnCpu | OnGpu
         if placement.stream is None:
-            self._graph.to(memory_format=torch.channels_last)
-            return
-        if not torch.cuda.is_available():
-            raise RacError("no CUDA GPU is available to PyTorch")
-        self._graph.to("cuda:0")
-        self._stream = torch.cuda.ExternalStream(placement.stream, device=0)
-        # A graph goes on using what was allocated while it was recorded, so nothing else may be given that.
-        self._memory = torch.cuda.MemPool()
-        torch.cuda.synchronize(0)  # the weights went up on another stream
+            self._place = OnCpu(placement.threads)
+            pieces = [Piece(simplified(graph).to(memory_format=torch.channels_last), fused=False)]
+        else:
+            self._place, pieces = OnGpu(placement.stream), lowered(graph)
+        self._steps = [
+            _as_kernel(piece.graph, placement.compile, self._place.device)
+            if piece.fused and placement.compile
+            else _as_operations(piece.graph.to(self._place.device), part)
+            for piece in pieces
+        ]
+        self._output = part.outputs[0]
 
     def bind(self, buffers: Mapping[str, Buffer], scratch: int) -> Launch:
-        on_cpu = self._stream is None
-        views = {n: torch.from_numpy(array_at(*b)) if on_cpu else _view(b) for n, b in buffers.items()}
-        inputs, outputs = (
-            [views[name] for name in names] for names in (self._part.inputs, self._part.outputs)
-        )
+        views = {name: self._place.view(buffer) for name, buffer in buffers.items()}
+        batch = len(views[self._output])
 
-        def launch() -> None:
-            with torch.inference_mode(), self._on_cpu() if on_cpu else self._on_gpu():
-                for output, value in zip(outputs, self._graph(*inputs), strict=True):
-                    output.copy_(value)
+        @torch.inference_mode()
+        def work() -> None:
+            values = dict(views)
+            for step in self._steps:
+                step(values, batch)
 
-        return launch
-
-    @contextmanager
-    def _on_cpu(self) -> Iterator[None]:
-        before = torch.get_num_threads()
-        torch.set_num_threads(self._threads)
-        try:
-            yield
-        finally:
-            torch.set_num_threads(before)
-
-    @contextmanager
-    def _on_gpu(self) -> Iterator[None]:
-        with (
-            torch.cuda.stream(self._stream),
-            torch.cuda.use_mem_pool(self._memory, 0),
-            _true_float32(),
-        ):
-            yield
+        return lambda: self._place.run(work)
 
 
-def _view(buffer: Buffer) -> Tensor:
-    interface = {
-        "shape": buffer.shape,
-        "typestr": buffer.dtype.str,
-        "data": (buffer.address, False),
-        "version": 2,
-    }
-    return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device="cuda:0")
+def _as_kernel(graph: Graph, compile: Compile, device: str) -> Step:
+    kernel, (output,) = compile(kernel_source(graph)), graph.structure.outputs
+    names, shape = graph.structure.inputs, graph.structure.specs[output].shape
+
+    def step(values: dict[str, Tensor], batch: int) -> None:
+        inputs = [values[name].contiguous() for name in names]
+        if output not in values:
+            values[output] = torch.empty(batch, *shape, dtype=torch.float32, device=device)
+        kernel((batch, *shape), [tensor.data_ptr() for tensor in (*inputs, values[output])])
+
+    return step
+
+
+def _as_operations(graph: Graph, part: Part) -> Step:
+    structure, (*nodes, last) = graph.structure, graph.nodes
+    if last.op == "linear.default" and last.name in part.outputs:  # written in place, which saves a copy
+        nodes.append(replace(last, op="linear.out", kwargs=last.kwargs | {"out": Ref(last.name)}))
+        graph = Graph(replace(structure, inputs=[*structure.inputs, last.name], nodes=nodes), graph.constants)
+
+    def step(values: dict[str, Tensor], _batch: int) -> None:
+        results = graph(*(values[name] for name in graph.structure.inputs))
+        for name, result in zip(structure.outputs, results, strict=True):
+            if values.setdefault(name, result) is not result:
+                values[name].copy_(result)
+
+    return step
 
 
 @contextmanager

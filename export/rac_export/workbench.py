@@ -12,6 +12,7 @@ from rac_runtime.bundle import Bundle
 from rac_runtime.cpu import available_cores
 from rac_runtime.engines import engine_named
 from rac_runtime.engines.base import Engine, Launch, Placement, buffers_of
+from rac_runtime.gpu.compiler import placement_on
 from rac_runtime.gpu.device import CudaDevice
 from rac_runtime.images import Pixels
 from rac_runtime.plan import IMAGES, Part, Plan
@@ -33,7 +34,7 @@ class Workbench:
             for name, array in self._host.items()
         }
         placement = (
-            Placement(self._stream, device.identity())
+            placement_on(device, self._stream, self._batch)
             if device
             else Placement(threads=available_cores(), max_batch=self._batch)
         )

@@ -21,6 +21,8 @@ REFERENCE_SCORES = "reference-scores.npz"
 EVIDENCE = "evidence.npz"
 ON_CPU = "cpu.onnx"
 """The suffix of a part's form for CPU engines, where it has one."""
+KERNEL_SOURCE = "cu"
+"""The suffix of a gate's form for GPUs."""
 MAX_BATCH = 4096
 MAX_CLASSES = 10_000
 DEFAULT_BATCH = 64
@@ -33,9 +35,15 @@ Precision = Literal["fp32", "fp16", "int8"]
 class Gpu(msgspec.Struct, frozen=True):
     name: str
     compute_capability: str
+    multiprocessors: int | None = None
+    """All Orin boards have one name and capability. Engines from before format 5 did not record this."""
 
     def __str__(self) -> str:
-        return f"{self.name} (compute capability {self.compute_capability})"
+        size = f", {self.multiprocessors} multiprocessors" if self.multiprocessors else ""
+        return f"{self.name} (compute capability {self.compute_capability}{size})"
+
+    def describes(self, gpu: "Gpu") -> bool:
+        return self in (gpu, Gpu(gpu.name, gpu.compute_capability))
 
 
 class TensorRtBuild(msgspec.Struct, frozen=True):

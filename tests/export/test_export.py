@@ -17,7 +17,7 @@ from tests.support import contents, error_of, succeeds
 def test_each_part_is_a_valid_file_of_its_own_with_a_dynamic_batch(bundle):
     manifest = Bundle(bundle).manifest
     names = [f"{kind}{i}" for kind, count in (("bank", 3), ("gate", 2), ("segment", 4)) for i in range(count)]
-    files = (path.stem for path in (bundle / "parts").iterdir())
+    files = (path.stem for path in (bundle / "parts").glob("*.onnx"))
     assert sorted(name for name in files if not name.endswith(".cpu")) == [*names, "whole"]
     for part in manifest.parts:
         model = onnx.load(bundle / "parts" / f"{part.name}.onnx")

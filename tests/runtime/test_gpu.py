@@ -29,26 +29,23 @@ def engine(request):
         "onnx": "CUDAExecutionProvider" in onnxruntime.get_available_providers(),
         "trt": find_spec("tensorrt") or find_spec("tensorrt_rtx"),
     }
-    if not installed[request.param]:
+    if "tests.simulation.rehearsal" in sys.modules:
+        installed = {"torch": True}
+    if not installed.get(request.param):
         pytest.skip(f"the {request.param} engine has no GPU build here")
     return request.param
 
 
 @pytest.fixture(scope="module")
-def gpu_bundle(engine, run, tmp_path_factory):
-    path = tmp_path_factory.mktemp(engine) / "bundle"
-    export(run, path, engine=engine)
-    return path
+def gpu_bundle(engine, exported):
+    return exported("rac", engine)
 
 
-@pytest.mark.parametrize("folder", ["auto_folder", "compound_folder"])
-def test_every_policy_and_point_decides_as_on_the_cpu(engine, folder, images, request, tmp_path):
-    export(request.getfixturevalue(folder), tmp_path / "bundle", engine=engine)
+@pytest.mark.parametrize("policy", ["auto", "compound"])
+def test_every_policy_and_point_decides_as_on_the_cpu(engine, policy, exported, images):
+    path = exported(policy, engine)
     for batch in (1, 7, 64):
-        with (
-            Classifier(tmp_path / "bundle", "cuda", max_batch=batch) as gpu,
-            Classifier(tmp_path / "bundle") as cpu,
-        ):
+        with Classifier(path, "cuda", max_batch=batch) as gpu, Classifier(path) as cpu:
             for point in gpu.points or [None]:
                 if point:
                     gpu.set_point(point)

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from rac_runtime import Classifier, RacError, Result
 from rac_runtime.bundle import Bundle
 from rac_runtime.engines.base import Placement
-from rac_runtime.engines.onnxruntime import OnnxRuntimeEngine
+from rac_runtime.engines.onnxruntime import OnnxCudaEngine
 from rac_runtime.gpu.device import CudaDevice
 from rac_runtime.gpu.executor import SCHEDULES
 from rac_runtime.gpu.lanes import assign_lanes
@@ -87,7 +87,7 @@ def test_a_bank_overlaps_the_next_segment_and_nothing_passes_a_gate(
             orders.append([name for name, _ in driver.ran])
     assert {order.index("bank0") < order.index("segment1") for order in orders} == {True, False}
     for order, stage in zip(orders, expected.exit, strict=False):
-        assert order[6:] == ["gate0", "segment3", "gate1"][: 1 + 2 * stage]
+        assert [name for name in order[6:] if not name.startswith("gate")] == ["segment3"] * stage
 
 
 def test_a_specialist_runs_only_when_its_filter_fires(simulation, images):
@@ -246,4 +246,4 @@ def test_onnx_runtime_may_not_fall_back_to_the_cpu(bundle, monkeypatch):
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CUDAExecutionProvider"])
     stored = Bundle(bundle)
     with pytest.raises(RacError, match="could not start its CUDA provider"):
-        OnnxRuntimeEngine(stored, stored.manifest.plan.parts[0], Placement(stream=1))
+        OnnxCudaEngine(stored, stored.manifest.plan.parts[0], Placement(stream=1))

@@ -80,9 +80,17 @@ def test_engines_from_elsewhere_are_recognised_before_loading(board, bundle, tmp
             with pytest.raises(RacError, match=f"{cause}.*`rac-export '{path}' --engine trt -o"):
                 Classifier(path, "cuda")
 
+        driver.attributes["MULTIPROCESSOR_COUNT"] = 16
+        refused(
+            r"built for Simulated GPU \(compute capability 8.7, 8 multiprocessors\), and this .* 16 multi"
+        )
+        manifest = json.loads((path / "manifest.json").read_text())
+        del manifest["tensorrt"]["gpu"]["multiprocessors"]  # as format 4 has it
+        rewrite(path, "manifest.json", json.dumps(manifest).encode())
+        with pytest.raises(AttributeError, match="Runtime"):  # accepted, and on the way to being loaded
+            Classifier(path, "cuda")
         driver.name = b"Orin"
         refused(r"built for Simulated GPU \(compute capability 8.7\), and this is Orin")
-        manifest = json.loads((path / "manifest.json").read_text())
         manifest["tensorrt"]["system"] = "Windows AMD64"
         rewrite(path, "manifest.json", json.dumps(manifest).encode())
         refused("built on Windows AMD64")

@@ -6,10 +6,12 @@ import random
 import re
 import threading
 from collections import Counter
+from functools import partial
 
 import numpy as np
 from cuda.bindings import driver as bindings
 
+from tests.simulation import generated
 from tests.simulation.timeline import Graph, Position, Refused, Task, Timeline, ancestors
 
 PRIMARY = 0xC0
@@ -32,11 +34,17 @@ def low(word):
 class SimulatedDriver:
     def __init__(self, library, seed=0, version=bindings.CUDA_VERSION):
         self.library, self.version, self.name = library, version, b"Simulated GPU"
+        self.attributes = {
+            "COMPUTE_CAPABILITY_MAJOR": 8,
+            "COMPUTE_CAPABILITY_MINOR": 7,
+            "MULTIPROCESSOR_COUNT": 8,
+        }
         self.timeline = Timeline(random.Random(seed))
         self.calls, self.faults, self.refusals = Counter(), [], {}
         self.objects, self._handles = {LEGACY_STREAM: Position()}, itertools.count(0x1000, 0x10)
         self.blocks, self.pinned, self.foreign = {}, set(), set()
         self.conditions, self.bytes_to_host = {}, 0
+        self._within_work = False
         self._contexts, self._kept, self._setters = threading.local(), [], []
 
     def call(self, name, arguments, version):
@@ -60,7 +68,24 @@ class SimulatedDriver:
         return vars(self._contexts).setdefault("stack", [])
 
     def queue(self, stream, run):
-        self.timeline.add(self.objects[stream or LEGACY_STREAM], run)
+        if self._within_work:
+            run()
+        else:
+            self.timeline.add(self.objects[stream or LEGACY_STREAM], run)
+
+    def queue_as_one(self, stream, work):
+        """For host code that computes as it goes: the kernels that it launches run there and then."""
+
+        def run():
+            self._within_work = True
+            self.stack.append(PRIMARY)
+            try:
+                work()
+            finally:
+                self._within_work = False
+                self.stack.pop()
+
+        self.queue(stream, run)
 
     def new(self, thing):
         handle = next(self._handles)
@@ -113,7 +138,7 @@ class SimulatedDriver:
 
     def cuDeviceGetAttribute(self, out, attribute, *_):
         name = bindings.CUdevice_attribute(low(attribute)).name.removeprefix("CU_DEVICE_ATTRIBUTE_")
-        put(out, {"COMPUTE_CAPABILITY_MAJOR": 8, "COMPUTE_CAPABILITY_MINOR": 7}[name], ctypes.c_int)
+        put(out, self.attributes[name], ctypes.c_int)
 
     def cuDevicePrimaryCtxRetain(self, out, *_):
         put(out, PRIMARY)
@@ -171,22 +196,26 @@ class SimulatedDriver:
     cuEventSynchronize = cuStreamSynchronize
 
     def cuModuleLoadData(self, out, code, *_):
-        put(out, self.new(ctypes.string_at(code).decode()))
+        put(out, self.new(generated.loaded_at(code) or ctypes.string_at(code).decode()))
 
     def cuModuleGetFunction(self, out, module, name, *_):
-        name = ctypes.string_at(name).decode()
-        parameters = re.search(rf"\.entry {name}\((.*?)\)", self.objects[module], re.DOTALL)[1]
-        assert parameters.count(".param .u64") == parameters.count(".param ")
-        self._kept.append((name, parameters.count(".param ")))
+        name, module = ctypes.string_at(name).decode(), self.objects[module]
+        if isinstance(module, generated.HostKernel):
+            self._kept.append((name, module.parameters, module.run))
+        else:
+            parameters = re.search(rf"\.entry {name}\((.*?)\)", module, re.DOTALL)[1]
+            assert parameters.count(".param .u64") == parameters.count(".param ")
+            run = partial(self.library.run_grid, getattr(self.library, name))
+            self._kept.append((name, parameters.count(".param "), run))
         put(out, len(self._kept))
 
     def cuLaunchKernel(self, function, columns, rows, _z, threads, _y, _tz, _shared, stream, parameters, *_):
-        name, count = self._kept[function - 1]
+        name, count, run = self._kept[function - 1]
         places = (ctypes.c_uint64 * count).from_address(parameters)
-        values = (ctypes.c_uint64 * 5)(*(ctypes.c_uint64.from_address(place).value for place in places))
+        values = (ctypes.c_uint64 * max(5, count))(*(ctypes.c_uint64.from_address(p).value for p in places))
         shape = low(columns), low(rows), low(threads)
         assert min(shape) > 0
-        self.queue(stream, lambda: self.library.run_grid(getattr(self.library, name), *shape, values))
+        self.queue(stream, lambda: run(*shape, values))
         if name.startswith("if_"):
             position = self.objects[stream]
             others = {node for node in self._setters if node in position.capture.nodes}

@@ -11,7 +11,8 @@ import pytest
 from rac_runtime import engines
 from rac_runtime.engines.base import Placement
 from rac_runtime.engines.onnxruntime import OnnxRuntimeEngine
-from rac_runtime.gpu import kernels
+from rac_runtime.gpu import compiler, kernels
+from tests.simulation import generated
 
 _NO_DEVICE = 100
 _FUNCTION = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_uint64] * 11)
@@ -36,6 +37,7 @@ class Simulation:
         try:
             with pytest.MonkeyPatch.context() as patch:
                 patch.setitem(engines._BUILT_IN, "simulated", lambda *given: QueuedEngine(driver, *given))
+                patch.setattr(compiler, "machine_code", generated.noted(compiler.machine_code))
                 yield driver
         finally:
             self.driver = None
@@ -81,16 +83,25 @@ class QueuedEngine:
         return lambda: driver.queue(self._stream, lambda: (launch(), driver.ran.append((name, batch))))
 
 
+def has_a_real_driver():
+    try:
+        return not hasattr(ctypes.CDLL("libcuda.so.1"), "run_grid")
+    except OSError:
+        return False
+
+
+def simulation_in(folder):
+    path = folder / "libcuda.so.1"
+    flags = ["-O2", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", f"-I{Path(kernels.__file__).parent}"]
+    subprocess.run(["g++", *flags, Path(__file__).with_name("libcuda.cpp"), "-o", path], check=True)
+    return Simulation(str(path))
+
+
 @pytest.fixture(scope="session")
 def simulation(tmp_path_factory):
     pytest.importorskip("cuda.bindings.driver")
     if not shutil.which("g++"):
         pytest.skip("the simulated driver needs g++")
-    try:
-        ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        path = tmp_path_factory.mktemp("driver") / "libcuda.so.1"
-        flags = ["-O2", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", f"-I{Path(kernels.__file__).parent}"]
-        subprocess.run(["g++", *flags, Path(__file__).with_name("libcuda.cpp"), "-o", path], check=True)
-        return Simulation(str(path))
-    pytest.skip("a real NVIDIA driver is installed")
+    if has_a_real_driver():
+        pytest.skip("a real NVIDIA driver is installed")
+    return simulation_in(tmp_path_factory.mktemp("driver"))

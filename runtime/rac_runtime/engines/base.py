@@ -13,6 +13,9 @@ from rac_runtime.bundle import Bundle, Gpu
 from rac_runtime.plan import Part, Plan
 
 Launch = Callable[[], object]
+Kernel = Callable[[tuple[int, ...], Sequence[int]], object]
+"""Queues a generated kernel, given its output's shape and the addresses of its inputs and output."""
+Compile = Callable[[str], Kernel]
 
 
 class Buffer(NamedTuple):
@@ -30,8 +33,11 @@ class Placement:
     gpu: Gpu | None = None
     threads: int = 1
     max_batch: int = 1
+    """How many images each buffer has room for."""
     alone: bool = False
     """No other part has a pool of threads, so idle threads may spin."""
+    compile: Compile | None = None
+    """From CUDA source to a kernel on `stream`, where there is a compiler."""
 
 
 class Engine(Protocol):

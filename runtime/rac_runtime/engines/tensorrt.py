@@ -44,7 +44,7 @@ def mismatch(build: TensorRtBuild, gpu: Gpu | None) -> str | None:
         return f"were built with {build.library} {build.version}, and this is {version}"
     if build.system not in (None, SYSTEM):
         return f"were built on {build.system}, and this is {SYSTEM}"
-    if build.gpu not in (None, gpu):
+    if build.gpu and not (gpu and build.gpu.describes(gpu)):
         return f"were built for {build.gpu}, and this is {gpu}"
     return None
 

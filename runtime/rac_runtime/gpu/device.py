@@ -1,6 +1,7 @@
 """The CUDA driver, through cuda-bindings, on the primary context."""
 
 import math
+import os
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -12,12 +13,15 @@ from rac_runtime.bundle import Gpu
 from rac_runtime.engines.base import array_at
 from rac_runtime.errors import RacError, require
 
-_BOARD_COMPATIBLE = Path("/proc/device-tree/compatible")
 _LEGACY_STREAM = 1
 
 
-def is_jetson() -> bool:
-    return _BOARD_COMPATIBLE.exists() and b"nvidia,tegra" in _BOARD_COMPATIBLE.read_bytes()
+def is_jetson(root: Path = Path("/")) -> bool:
+    """A container may hide the device tree, and still be given the release file."""
+    board = root / "proc/device-tree/compatible"
+    return (root / "etc/nv_tegra_release").exists() or (
+        os.access(board, os.R_OK) and b"nvidia,tegra" in board.read_bytes()
+    )
 
 
 class CudaDevice:
@@ -55,14 +59,15 @@ class CudaDevice:
 
     def identity(self) -> Gpu:
         attributes = self.driver.CUdevice_attribute
-        major, minor = (
+        major, minor, multiprocessors = (
             self.call("cuDeviceGetAttribute", attribute, self._device)
             for attribute in (
                 attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
                 attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+                attributes.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
             )
         )
-        return Gpu(self._text("cuDeviceGetName"), f"{major}.{minor}")
+        return Gpu(self._text("cuDeviceGetName"), f"{major}.{minor}", multiprocessors)
 
     def bus_id(self) -> str:
         return self._text("cuDeviceGetPCIBusId")

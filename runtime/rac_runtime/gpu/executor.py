@@ -65,7 +65,7 @@ class GpuExecutor:
             refusal = f"the {schedule} schedule is not possible here: {error}"
             if not slower:
                 raise RacError(refusal) from error
-            log.info("Trying the %s schedule, since %s", slower[0], refusal)
+            log.warning("Trying the %s schedule, since %s", slower[0], refusal)
             with suppress(RuntimeError):  # an engine's library may report the same failure once more
                 self._stages.queue(0, 1)
             return self._prepare_first_of(slower)

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from rac_runtime.bundle import Bundle
-from rac_runtime.engines.base import Engine, EngineFactory, Launch, Placement, buffers_of
+from rac_runtime.engines.base import Engine, EngineFactory, Launch, buffers_of
+from rac_runtime.gpu.compiler import placement_on
 from rac_runtime.gpu.device import CudaDevice
 from rac_runtime.gpu.graphs import Recorder
 from rac_runtime.gpu.lanes import assign_lanes
@@ -31,14 +32,15 @@ class Stages:
 
     def load(self, bundle: Bundle, engine: EngineFactory) -> None:
         """Binds each part at each batch size and runs it once, as engines need before a capture."""
-        plan, device, gpu = self.plan, self.device, self.device.identity()
+        plan, device = self.plan, self.device
+        placements = [placement_on(device, stream, max(self.batches)) for stream in self._streams]
         lanes = {
             part.name: slot.lane
             for stage, slots in zip(plan.stages, self._slots, strict=True)
             for part, slot in zip(stage.parts, slots, strict=True)
         }
         for part in plan.parts:
-            self._engines[part.name] = engine(bundle, part, Placement(self._streams[lanes[part.name]], gpu))
+            self._engines[part.name] = engine(bundle, part, placements[lanes[part.name]])
         # Parts on one stream never overlap, so they share their activation memory.
         sizes = [_LEAST_SCRATCH] * len(self._streams)
         for name, lane in lanes.items():

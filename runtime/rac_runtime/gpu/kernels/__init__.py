@@ -6,13 +6,15 @@ from typing import Any
 
 from rac_runtime.gpu.device import CudaDevice
 
+_HERE = Path(__file__).parent
 _THREADS = 256
 _BYTES_PER_BLOCK = 4 * 16 * _THREADS
 
 
 class Kernels:
-    def __init__(self, device: CudaDevice, module: str) -> None:
-        code = Path(__file__).with_name(f"{module}.ptx").read_bytes() + b"\0"
+    def __init__(self, device: CudaDevice, module: str | bytes) -> None:
+        """`module` names one that ships here, or is machine code."""
+        code = module if isinstance(module, bytes) else (_HERE / f"{module}.ptx").read_bytes() + b"\0"
         self._device = device
         self._module = device.acquire("cuModuleLoadData", "cuModuleUnload", code)
         self._functions: dict[str, Any] = {}
