@@ -1,6 +1,7 @@
 import io
 
 import numpy as np
+import pytest
 from PIL import Image
 
 from rac_runtime import Preprocessing
@@ -25,9 +26,9 @@ def noisy(scene, count, label, seed):
     return [((scene + random.integers(-1, 2, scene.shape)).astype(np.uint8), label) for _ in range(count)]
 
 
-def resaved(path):
+def resaved(path, quality=80):
     stream = io.BytesIO()
-    Image.open(path).resize((112, 112), Image.Resampling.LANCZOS).save(stream, "JPEG", quality=80)
+    Image.open(path).resize((112, 112), Image.Resampling.LANCZOS).save(stream, "JPEG", quality=quality)
     return Image.open(stream)
 
 
@@ -44,3 +45,19 @@ def test_a_fixed_camera_s_empty_scene_is_no_copy_but_a_burst_of_a_new_scene_repe
     training = noisy(empty, 100, 0, seed=1) + [(scene.astype(np.uint8), 1) for scene in busy]
     frames = training[:5] + noisy(empty, 100, 0, seed=2) + noisy(new, 30, 1, seed=3)
     assert found(frames, training, tmp_path) == [5, 29]
+
+
+@pytest.mark.parametrize("again", [Image.open, lambda path: resaved(path, quality=90)])
+def test_copies_are_found_where_the_training_images_are_there_many_times(data, tmp_path, again):
+    once = labelled_files(data / "train")[::5]
+    training = once + 12 * [(again(path), label) for path, label in once]
+    copies, _ = found([(resaved(path), label) for path, label in once[::3]], training, tmp_path)
+    assert copies >= 90
+
+
+def test_repeats_are_found_with_no_training_images(data):
+    fresh = labelled_files(data / "test")
+    again = [(resaved(path, quality), label) for path, label in fresh[::25] for quality in (60, 80, 80, 95)]
+    images, labels = zip(*fresh, *again, strict=True)
+    repeats = Likeness.of_pixels(np.stack(list(map(PIXELS.prepare, images))), np.array(labels)).repeats()
+    assert repeats[:1000].sum() <= 2 and repeats[1000:].sum() >= 155
