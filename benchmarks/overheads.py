@@ -1,5 +1,6 @@
 """What the runtime itself costs: starting, scheduling and cutting. Each runs in a fresh process."""
 
+import json
 import subprocess
 import sys
 import time
@@ -9,15 +10,16 @@ from unittest.mock import patch
 
 import numpy as np
 
+from rac_export.reference import Reference
 from rac_runtime import Classifier
 from rac_runtime.bundle import Bundle
 
 _START = """
-import sys, time
+import json, sys, time
 began = time.perf_counter()
 import numpy
 from rac_runtime import Classifier
-classifier = Classifier(sys.argv[1], threads=1, engine=sys.argv[2])
+classifier = Classifier(sys.argv[1], threads=1, engine=sys.argv[2], thresholds=json.loads(sys.argv[4]))
 classifier.classify(numpy.load(sys.argv[1] + "/reference.npz")["images"][int(sys.argv[3])])
 print(time.perf_counter() - began)
 """
@@ -27,10 +29,12 @@ _CUT_SECONDS = 6
 
 def start_seconds(bundle: Path, engine: str) -> dict[str, float]:
     """Import, load and first answer, for the reference images that leave soonest and latest."""
-    exits = Bundle(bundle).reference()[1].exit
+    cases = Reference.read(Bundle(bundle)).cases
+    ways = [(stage, row, json.dumps(own)) for own, result in cases for row, stage in enumerate(result.exit)]
     figures = {}
-    for name, row in (("easy", exits.argmin()), ("hard", exits.argmax())):
-        line = [sys.executable, "-c", _START, str(bundle), engine, str(row)]
+    for name, choose in (("easy", min), ("hard", max)):
+        _, row, thresholds = choose(ways, key=lambda way: way[0])
+        line = [sys.executable, "-c", _START, str(bundle), engine, str(row), thresholds]
         figures[name] = float(np.median([float(subprocess.check_output(line)) for _ in range(3)]))
     return figures
 

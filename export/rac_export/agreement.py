@@ -27,9 +27,7 @@ def check_decisions(
     close = np.abs(got.confidence - expected.confidence) <= tolerance
     different = np.count_nonzero(~(got.same_decision(expected) & close))
     if different > max(1, len(close) // share):
-        raise RacError(
-            f"{engine} disagrees with {reference} on {different} of {len(close)} validation images"
-        )
+        raise RacError(f"{engine} disagrees with {reference} on {different} of {len(close)} images")
 
 
 def check_scores(
@@ -38,6 +36,7 @@ def check_scores(
     expected: Mapping[str, NDArray[Any]],
     precision: Precision,
     engine: str,
+    reference: str,
 ) -> None:
     verdicts = {stage.verdict for stage in plan.stages}
     for part in plan.parts:
@@ -49,7 +48,7 @@ def check_scores(
             error = _size(ours - theirs) / max(1.0, _size(theirs))
             if not error <= _SCORE_TOLERANCE[precision]:
                 raise RacError(
-                    f"{engine} disagrees with PyTorch in part {part.name}: "
+                    f"{engine} disagrees with {reference} in part {part.name}: "
                     f"its scores are off by {error:.1%}, and {_SCORE_TOLERANCE[precision]:.1%} is allowed"
                     + ". Choose a wider precision"
                     * (precision != "fp32")

@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING, get_args
 import msgspec
 from msgspec.structs import replace
 
+from rac_export.reference import Reference
 from rac_export.tensorrt_build import EngineBuilder
-from rac_export.trust import describe, rechecked, verify_engines
+from rac_export.trust import describe, rechecked, verify_engines, without_photos
 from rac_runtime import RacError
 from rac_runtime.bundle import (
     DEFAULT_BATCH,
     MANIFEST,
-    REFERENCE_SCORES,
+    REFERENCE,
     Bundle,
     Manifest,
     Precision,
-    pack_arrays,
     part_file,
 )
 from rac_runtime.engines import CPU_ENGINES
@@ -78,14 +78,20 @@ def export(
         builder = EngineBuilder(max_batch, workspace_mb) if engine == "trt" else None
         if bundle:
             labelled = _from_folder(validation, bundle.manifest) if validation is not None else None
-            _copy_bundle(bundle, draft)
+            reference = _copy_bundle(bundle, draft)
         else:
-            labelled = _write_run(source, draft, engine, precision or "fp32", validation)
+            reference, labelled = _write_run(source, draft, engine, precision or "fp32", validation)
         manifest = replace(Bundle(draft.path).manifest, engine=engine, tensorrt=builder and builder.build)
         if builder:
             _build_engines(Bundle(draft.path), builder, draft, Path(output))
         draft.write(MANIFEST, to_json(manifest))
-        draft.write(MANIFEST, to_json(_checked(Bundle(draft.path), on_gpu, absent, labelled)))
+        if not reference.made_up:
+            runs_here = ("onnx", False) if absent else (engine, on_gpu)
+            for name, content in without_photos(Bundle(draft.path), *runs_here, reference).files().items():
+                draft.write(name, content)
+        # Calibration has sifted a run's own images already.
+        manifest = _checked(Bundle(draft.path), on_gpu, absent, labelled, may_repeat=validation is not None)
+        draft.write(MANIFEST, to_json(manifest))
 
 
 def _why_no_gpu() -> RacError | None:
@@ -119,8 +125,8 @@ def _from_folder(folder: Folder, manifest: Manifest) -> Labelled:
 
 def _write_run(
     source: "Run | Folder", draft: FolderDraft, engine: str, precision: Precision, validation: Folder | None
-) -> Labelled | None:
-    """Returns the images to recheck on, if that is called for."""
+) -> tuple[Reference, Labelled | None]:
+    """Also returns the images to recheck on, if that is called for."""
     from rac_calibration.run import Run
     from rac_export.from_run import write_run
 
@@ -128,19 +134,18 @@ def _write_run(
     labelled = _from_folder(validation, run.manifest) if validation is not None else None
     if not labelled and precision != "fp32" and not len(run.labels[run.certifying]):
         raise RacError(f"this run keeps no images on which to recheck {precision}: give --val")
-    write_run(run, draft, precision, with_graphs=engine == "torch")
+    reference = write_run(run, draft, precision, with_graphs=engine == "torch")
     if labelled or precision == "fp32":
-        return labelled
-    return iter([(run.images[run.certifying], run.labels[run.certifying])])
+        return reference, labelled
+    return reference, iter([(run.images[run.certifying], run.labels[run.certifying])])
 
 
-def _copy_bundle(bundle: Bundle, draft: FolderDraft) -> None:
+def _copy_bundle(bundle: Bundle, draft: FolderDraft) -> Reference:
+    reference = Reference.read(bundle)
     for name in bundle.checksums:
-        if not name.endswith(".engine"):
+        if not name.endswith(".engine") and (reference.made_up or name != REFERENCE):
             draft.write(name, bundle.read(name))
-    if REFERENCE_SCORES not in bundle.checksums:  # the reference holds at these, whatever a recheck chooses
-        thresholds = {name: [value] for name, value in bundle.manifest.plan.defaults.items()}
-        draft.write(REFERENCE_SCORES, pack_arrays(**thresholds))
+    return reference
 
 
 def _build_engines(bundle: Bundle, builder: EngineBuilder, draft: FolderDraft, output: Path) -> None:
@@ -156,7 +161,9 @@ def _build_engines(bundle: Bundle, builder: EngineBuilder, draft: FolderDraft, o
         draft.write(_TIMING_CACHE, timings)
 
 
-def _checked(bundle: Bundle, on_gpu: bool, absent: RacError | None, labelled: Labelled | None) -> Manifest:
+def _checked(
+    bundle: Bundle, on_gpu: bool, absent: RacError | None, labelled: Labelled | None, may_repeat: bool
+) -> Manifest:
     """The manifest that the engines have earned."""
     manifest = bundle.manifest
     engine = "onnx" if absent else manifest.engine
@@ -167,7 +174,7 @@ def _checked(bundle: Bundle, on_gpu: bool, absent: RacError | None, labelled: La
         verify_engines(bundle, engine, on_gpu)
         log.info("The reference images pass on %s", describe(bundle, engine))
     if labelled:
-        manifest = rechecked(bundle, engine, on_gpu, labelled)
+        manifest = rechecked(bundle, engine, on_gpu, labelled, may_repeat)
         for line in recheck_table(manifest).splitlines():
             log.info("%s", line)
     for_a_gpu = manifest.precision == "fp16" or (manifest.precision == "int8" and manifest.tensorrt)

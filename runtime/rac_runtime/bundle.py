@@ -18,6 +18,7 @@ from rac_runtime.storage import MAX_JSON_BYTES, Kind, StoredFolder
 MANIFEST = "manifest.json"
 REFERENCE = "reference.npz"
 REFERENCE_SCORES = "reference-scores.npz"
+REFERENCE_EXITS = "reference-exits.npz"
 EVIDENCE = "evidence.npz"
 ON_CPU = "cpu.onnx"
 """The suffix of a part's form for CPU engines, where it has one."""
@@ -143,6 +144,6 @@ class Bundle(DescribedFolder):
         return self.read(part_file(part, ON_CPU if part_file(part, ON_CPU) in self.checksums else "onnx"))
 
     def reference(self) -> tuple[Pixels, Result]:
-        """A few of the user's validation images, and what PyTorch made of them."""
+        """A few images, and the decisions on them. They are made up, but were photos before format 5."""
         arrays = self.arrays(REFERENCE)
         return arrays.pop(IMAGES), Result(**arrays)

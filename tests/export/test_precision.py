@@ -1,3 +1,4 @@
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -24,7 +25,7 @@ from rac_runtime.engines.openvino import import_openvino
 from rac_runtime.plan import IMAGES, TensorSpec
 from rac_training.normalise import Normalise
 from tests.models import PIXELS, random_images, scrambled
-from tests.support import error_of, succeeds
+from tests.support import STORED, error_of, succeeds
 
 FOLDERS = {"rac": "run_folder", "auto": "auto_folder", "compound": "compound_folder"}
 
@@ -73,7 +74,7 @@ def test_the_recheck_records_what_the_bundle_gives(narrow, images, caplog):
 
 def test_a_precision_that_breaks_the_target_is_refused_with_its_figures(auto_folder, tmp_path, monkeypatch):
     monkeypatch.setattr(quantise, "balanced_rounding", lambda rows: np.rint(rows / 110) * 110)
-    monkeypatch.setattr("rac_export.export.verify_engines", lambda *_: None)
+    monkeypatch.setattr("rac_export.trust._check_parts", lambda *_: None)
     message = error_of(main, auto_folder, "--precision", "int8", "-o", tmp_path / "out")
     assert (
         "in int8 breaks the" in message
@@ -231,3 +232,14 @@ def test_a_lone_outlier_is_clipped_and_an_even_spread_is_not():
     even.add(random.uniform(0, 1, 1_000_000).astype(np.float32), 50)
     tailed.add(np.append(random.uniform(0, 1, 999_999), 3).astype(np.float32), 50)
     assert even.best_limit(127) > 0.97 and tailed.best_limit(127) < 2
+
+
+def test_a_recheck_counts_each_image_once(data, tmp_path):
+    for path in data.glob("test/*/00[0-3].png"):
+        (folder := tmp_path / "val" / path.parent.name).mkdir(parents=True, exist_ok=True)
+        for copy in range(25):
+            shutil.copy(path, folder / f"{path.stem} ({copy}).png")
+    output = succeeds(main, STORED / "version3" / "bundle", "--val", tmp_path / "val", "-o", tmp_path / "out")
+    manifest = Bundle(tmp_path / "out").manifest
+    assert "Left out 960 images" in output.stderr and manifest.calibration["recheck"]["images"] == 40
+    assert not manifest.plan.points["balanced"].certified

@@ -116,7 +116,7 @@ def test_a_wrong_engine_fails_the_build_and_keeps_the_old_bundle(board, bundle, 
     with board() as (_, trt):
         trt.distort = lambda name, value: value * np.float32(0.97) if name == broken else value
         message = error_of(export, bundle, "--engine", "trt", "--max-batch", 2, "-o", bundle_copy)
-    assert f"disagrees with PyTorch in part {'whole' if broken == 'verdict' else 'segment3'}" in message
+    assert f"disagrees with the reference in part {'whole' if broken == 'verdict' else 'segment3'}" in message
     assert contents(bundle_copy) == contents(bundle)
 
 

@@ -110,8 +110,8 @@ def _with_fused_convolutions(graph: Graph) -> Graph:
         graph.structure.specs,
     )
     for layer, arguments in _dense_convolutions(graph):
-        after, op, shortcut = reader.get(layer.name), "cudnn_convolution_relu.default", []
-        merged = [layer]
+        after, op = reader.get(layer.name), "cudnn_convolution_relu.default"
+        merged, shortcut = [layer], list[Any]()
         if after and after.op == "add.Tensor" and not after.kwargs and after.name in nodes:
             others = [name for name in after.refs if name != layer.name]
             if len(others) == 1 and others[0] in specs and specs[others[0]] == specs.get(layer.name):
@@ -130,6 +130,7 @@ def _dense_convolutions(graph: Graph) -> Iterator[tuple[Node, list[Any]]]:
     defaults: list[Any] = [None, None, None, [1], [0], [1], 1]
     for node in graph.nodes:
         if node.op == "conv2d.default" and not node.kwargs:
-            source, weight, bias, *pairs, groups = [*node.args, *defaults[len(node.args) :]]
+            arguments: list[Any] = [*node.args, *defaults[len(node.args) :]]
+            source, weight, bias, *pairs, groups = arguments
             if groups == 1 and bias is not None:
                 yield node, [source, weight, bias, *((pair * 2)[:2] for pair in pairs), groups]

@@ -23,8 +23,8 @@ _FATAL_ONLY = 4  # it raises its errors too, and a host program's streams are no
 _BYTES = {"tensor(float)": 4, "tensor(float16)": 2}
 # Each fixed batch size holds the weights again, so there are few: a batch is padded to the next.
 _FIXED_BATCHES = (1, 8)
-# As a share of the outputs' size. FP32 kernels differ by under a tenth of this, and TF32 by more.
-_FP32_TOLERANCE = 3e-5
+# As a share of the outputs' size. FP32 kernels differ by about 1e-6, and one layer in TF32 by 1e-5 to 4e-4.
+_FP32_TOLERANCE = 2e-5
 
 
 def onnx_engine(bundle: Bundle, part: Part, placement: Placement) -> "OnnxRuntimeEngine | OnnxCudaEngine":
@@ -99,7 +99,7 @@ class OnnxCudaEngine:
         for batch, session in self._sessions.items():
             images = {n: x if n in self._thresholds else x.repeat(batch, 0) for n, x in image.items()}
             for got, wanted in zip(session.run(None, images), expected, strict=True):
-                if np.linalg.norm(got[:1] - wanted) > _FP32_TOLERANCE * max(1.0, np.linalg.norm(wanted)):
+                if np.linalg.norm(got[:1] - wanted) > _FP32_TOLERANCE * np.linalg.norm(wanted).clip(1):
                     raise RacError(
                         f"ONNX Runtime computes part {self._part.name} in less than FP32 on this GPU: "
                         "set NVIDIA_TF32_OVERRIDE=0 before the program starts, or use the trt engine"
