@@ -34,7 +34,8 @@ typedef enum rac_format {
     RAC_GREY = 4,
     RAC_NV12 = 5,       /* BT.601, luma from 16 to 235 */
     RAC_NV12_BT709 = 6, /* BT.709, likewise */
-    RAC_NV12_FULL = 7   /* BT.601, luma from 0 to 255, as in JPEG */
+    RAC_NV12_FULL = 7,  /* BT.601, luma from 0 to 255, as in JPEG */
+    RAC_PREPARED = 256  /* RGB that you have cropped and resized to the model's input; all others are cropped */
 } rac_format;
 
 typedef struct rac_options {

@@ -92,19 +92,28 @@ class Classifier:
         return dict(self._session.plan.points)
 
     def classify(
-        self, images: Any, *, format: str | None = None, stream: object = None, out: Result | None = None
+        self,
+        images: Any,
+        *,
+        format: str | None = None,
+        prepared: bool | None = None,
+        stream: object = None,
+        out: Result | None = None,
     ) -> Result:
         """Takes uint8 arrays (NHWC or HWC), frames, paths or PIL images: one, or an iterable of them.
 
         Arrays are RGB, or else in `format`. One on the GPU is read after the work queued on `stream`. The
         result is written to the start of the arrays in `out`, if that is given.
+
+        `prepared` says whether the images are the model's input already, or photos that need its crop. It
+        must be given for arrays of the model's size where the crop is under 1.
         """
         began, session = perf_counter(), self._session
         pixels = session.preprocessing
-        if (ready := at_once(images, format, pixels)) is not None:
+        if (ready := at_once(images, format, prepared, pixels)) is not None:
             result = self._run(session, ready, began)
         else:
-            batches = batches_of(images, format, stream_handle(stream), pixels, session.group)
+            batches = batches_of(images, format, stream_handle(stream), prepared, pixels, session.group)
             results = [self._run(session, batch) for batch in batches]
             result = Result.join(results or [self._run(session, np.empty((0, *pixels.shape), np.uint8))])
             with self._lock:
@@ -117,6 +126,7 @@ class Classifier:
         on_error: OnError | None = None,
         *,
         format: str | None = None,
+        prepared: bool | None = None,
         ahead: int | None = None,
     ) -> Generator[Decision, None, None]:
         """Decides each image, in order, while another thread reads ahead. It never waits to fill a batch.
@@ -130,14 +140,19 @@ class Classifier:
             ahead = self._session.group if isinstance(images, Sized) else _LIVE_FRAMES_AHEAD
         if ahead < 1:
             raise BadArgument(f"ahead must be at least 1, not {ahead}")
-        return self._decisions(images, on_error, format, min(ahead, self._session.group))
+        return self._decisions(images, on_error, format, prepared, min(ahead, self._session.group))
 
     def _decisions(
-        self, images: Iterable[Any], on_error: OnError | None, format: str | None, ahead: int
+        self,
+        images: Iterable[Any],
+        on_error: OnError | None,
+        format: str | None,
+        prepared: bool | None,
+        ahead: int,
     ) -> Generator[Decision, None, None]:
         def prepare(image: object) -> tuple[Session, Pixels]:
             session = self._session
-            return session, one_image(image, format, session.preprocessing)
+            return session, one_image(image, format, prepared, session.preprocessing)
 
         positions = count()
         threads = self.threads if ahead > _LIVE_FRAMES_AHEAD else 1  # a live source may rewrite its file

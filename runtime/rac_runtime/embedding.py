@@ -25,7 +25,8 @@ MAX_EXITS = 32
 _BAD_ARGUMENT, _BAD_HANDLE, _FAILED, _INTERNAL = 1, 2, 3, 5
 _FRAME, _RESULT = struct.Struct("PNiiiiPiiP"), struct.Struct("iif?0i")
 _COUNTERS = struct.Struct(f"3Q5di{MAX_EXITS}Q{MAX_EXITS}d")
-_FORMAT_NAMES = dict(enumerate(FORMATS))
+_PREPARED = 256
+_FORMAT_NAMES = {**dict(enumerate(FORMATS)), _PREPARED: "rgb"}
 # Every address, less 1, as an offset: a view made for each call would cost more than the rest of it.
 _MEMORY = memoryview((ctypes.c_ubyte * sys.maxsize).from_address(1))
 
@@ -89,7 +90,7 @@ def classify(handle: int, frames: int, count: int, results: int) -> None:
         fields = _FRAME.unpack_from(_MEMORY, frames - 1)
         shape = fields[0] and _plain_shape(fields[1:])
         image = np.ndarray(shape, np.uint8, _MEMORY, fields[0] - 1) if shape else _frame(*fields)
-        label, decided, confidence, stage = classifier.classify(image)
+        label, decided, confidence, stage = classifier.classify(image, prepared=fields[5] == _PREPARED)
         _RESULT.pack_into(_MEMORY, results - 1, label.item(), stage.item(), confidence.item(), decided.item())
         return
     images = [_frame(*_FRAME.unpack_from(_MEMORY, frames - 1 + row * _FRAME.size)) for row in range(count)]
@@ -167,6 +168,7 @@ def _frame(
         size=size,
         on_gpu=on_gpu != 0,
         stream=stream or None,
+        prepared=format == _PREPARED,
     )
 
 

@@ -6,11 +6,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from rac_runtime.errors import RacError
-from rac_runtime.images import HEIC_SUFFIXES
+from rac_runtime.opening import starts_as_a_photo
 
-IMAGE_SUFFIXES = (
-    *".avif .bmp .gif .jfif .jpe .jpeg .jpg .pgm .png .ppm .tif .tiff .webp".split(),
-    *HEIC_SUFFIXES,
+IMAGE_SUFFIXES = tuple(
+    ".avif .bmp .gif .heic .heif .jfif .jpe .jpeg .jpg .pbm .pgm .png .pnm .ppm .tif .tiff .webp".split()
 )
 # What systems and tools leave in folders.
 _STRAYS = (
@@ -46,7 +45,7 @@ def is_image(name: str) -> bool:
 
 
 def image_files(folder: Path, _parents: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """The images at any depth under a folder, in name order."""
+    """The images at any depth under a folder, in name order. They are known by suffix or by content."""
     real = folder.resolve()
     if real in _parents:  # a link that loops
         return
@@ -54,7 +53,7 @@ def image_files(folder: Path, _parents: frozenset[Path] = frozenset()) -> Iterat
     for name in names:
         if name in folders:
             yield from image_files(folder / name, _parents | {real})
-        elif is_image(name):
+        elif is_image(name) or starts_as_a_photo(folder / name):
             yield folder / name
 
 
@@ -69,5 +68,11 @@ def class_label(name: str, classes: Sequence[str], subject: str) -> int:
     return matches[0]
 
 
+def as_text(name: str | bytes) -> str:
+    r"""A name that can be stored and printed: a byte that is not UTF-8 is spelt out, as in `caf\xe9`."""
+    raw = name.encode(errors="surrogateescape") if isinstance(name, str) else name
+    return raw.decode(errors="backslashreplace")
+
+
 def loosely(name: str) -> str:
-    return unicodedata.normalize("NFKC", name).casefold().rstrip(".")
+    return unicodedata.normalize("NFKC", as_text(name)).casefold().rstrip(".")

@@ -7,7 +7,8 @@ import numpy as np
 from PIL import Image
 
 from rac_runtime.errors import BadArgument
-from rac_runtime.images import MAX_PIXELS, Pixels, Preprocessing
+from rac_runtime.images import Pixels, Preprocessing
+from rac_runtime.opening import MAX_PIXELS
 
 MAX_STRIDE = 1 << 20
 _ADDRESSES = 1 << 64
@@ -64,7 +65,8 @@ class Frame:
 
     `stride` is the bytes from one row to the next, by default with no padding. NV12's second plane is at
     `chroma`, by default after the first. `size` is the bytes at `address`, if they are known. `stream` is the
-    CUDA stream that writes a frame `on_gpu`. `owner` is kept alive.
+    CUDA stream that writes a frame `on_gpu`. `owner` is kept alive. A frame is cropped like any photo,
+    unless it is `prepared`. With None, as for an array, that is an error wherever its size leaves doubt.
     """
 
     __slots__ = (
@@ -75,6 +77,7 @@ class Frame:
         "height",
         "on_gpu",
         "owner",
+        "prepared",
         "span",
         "stream",
         "stride",
@@ -95,6 +98,7 @@ class Frame:
         on_gpu: bool = False,
         stream: int | None = None,
         owner: object = None,
+        prepared: bool | None = False,
     ) -> None:
         self.format = layout = format_named(format)
         numbers = address, width, height, stride, chroma, chroma_stride, size
@@ -102,7 +106,7 @@ class Frame:
             address, width, height, stride, chroma, chroma_stride, size = map(_whole, numbers)
         row = width * layout.step
         self.address, self.width, self.height, self.stride = address, width, height, stride or row
-        self.on_gpu, self.stream, self.owner = on_gpu, stream, owner
+        self.on_gpu, self.stream, self.owner, self.prepared = on_gpu, stream, owner, prepared
         self.chroma = chroma or address + self.stride * height
         self.chroma_stride = chroma_stride or self.stride
         if not (width > 0 and height > 0 and width * height <= MAX_PIXELS):
@@ -138,7 +142,7 @@ class Frame:
 
     def fits(self, preprocessing: Preprocessing) -> bool:
         """Whether it is the model's input already."""
-        return self.is_plain_rgb and (self.height, self.width, 3) == preprocessing.shape
+        return self.is_plain_rgb and preprocessing.is_input(self.height, self.width, self.prepared)
 
     def pixels(self, preprocessing: Preprocessing) -> Pixels:
         """The model's input, which may be a view. Colours are converted last, where pixels are few."""
@@ -148,7 +152,7 @@ class Frame:
             return np.ndarray(preprocessing.shape, np.uint8, _memory(self.address, self.span))
         step, channels, colours = self.format
         mode, memory = _MODES[step], _memory(self.address, self.stride * self.height)
-        box = preprocessing.box(self.height, self.width)
+        box = preprocessing.box(self.height, self.width, self.prepared)
         image = Image.frombuffer(mode, (self.width, self.height), memory, "raw", mode, self.stride, 1)
         small = preprocessing.resize(image, box).reshape(*preprocessing.shape[:2], step)
         if not colours:

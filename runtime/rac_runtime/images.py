@@ -2,28 +2,36 @@
 
 import math
 import os
-from functools import cache
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image
 
-from rac_runtime.errors import RacError, UnreadableImage, require, summary
+from rac_runtime.depth import DEPTHS, in_8_bits
+from rac_runtime.errors import BadArgument, RacError
+from rac_runtime.opening import MAX_PIXELS, opened, too_large, upright_turn
 
 Pixels = NDArray[np.uint8]
 ImageSource = str | os.PathLike[str] | Image.Image | NDArray[Any]
 Box = tuple[float, float, float, float]
+Colour = tuple[int, int, int]
 Interpolation = Literal["bilinear", "bicubic"]
 MAX_SIDE = 4096
-MAX_PIXELS = 256_000_000
-HEIC_SUFFIXES = (".heic", ".heif")
-_AT_MOST_16_BITS = ("PNG", "PPM")
+WHITE = (255, 255, 255)
 _FILTERS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
 # A JPEG is decoded at a half to an eighth of its size, while that leaves the resize this much to shrink.
 _SHRINK_LEFT = 2
+
+
+class Cropped(np.ndarray):
+    """Pixels that are known to have had the model's crop."""
+
+
+class Uncropped(np.ndarray):
+    """Pixels that are known to be a whole photo."""
 
 
 class Preprocessing(Struct, frozen=True):
@@ -39,6 +47,12 @@ class Preprocessing(Struct, frozen=True):
     """Stretch a photo to the model's aspect ratio, where the default cuts its sides off."""
     bgr: bool = False
     """The model takes blue first, and `mean` and `std` are in that order. Images are given as RGB still."""
+    background: Colour = WHITE
+    """The red, green and blue that show through transparent pixels."""
+    depth: int | None = None
+    """The bits that values in 16-bit files use. Training and calibration find it; otherwise None means 16."""
+    allow_dark: bool = False
+    """Take a 16-bit file that stays under a sixteenth of that range as dark, and not as of another depth."""
 
     def __post_init__(self) -> None:
         if not (0 < self.height <= MAX_SIDE and 0 < self.width <= MAX_SIDE):
@@ -53,28 +67,54 @@ class Preprocessing(Struct, frozen=True):
             raise RacError(f"crop is the fraction of the photo to keep, above 0 and up to 1, not {self.crop}")
         if self.interpolation not in _FILTERS:
             raise RacError(f"the interpolation must be {' or '.join(_FILTERS)}, not {self.interpolation!r}")
+        levels = self.background if isinstance(self.background, tuple) else ()
+        if len(levels) != 3 or not all(type(level) is int and 0 <= level <= 255 for level in levels):
+            raise RacError(f"the background is three whole numbers from 0 to 255, not {self.background!r}")
+        if self.depth is not None and (type(self.depth) is not int or self.depth not in DEPTHS):
+            raise RacError(f"the depth is a whole number of bits from 8 to 16, not {self.depth!r}")
 
     @property
     def shape(self) -> tuple[int, int, int]:
         return self.height, self.width, 3
 
-    def prepare(self, source: ImageSource) -> Pixels:
-        """The centre of the image at the model's size. An image already at that size is left as it is."""
-        if isinstance(source, np.ndarray):
-            check_pixels(source, dimensions=(3,))
-            if source.shape == self.shape:
-                return source.copy()  # a camera may refill its buffer before the batch runs
-            image = Image.fromarray(source)
-        else:
-            image = decode(source, _SHRINK_LEFT * max(self.height, self.width) / self.crop)
-        return self.resize(image, self.box(image.height, image.width))
+    def prepare(self, source: ImageSource, prepared: bool | None = None) -> Pixels:
+        """The centre of the image at the model's size. `prepared` says whether it is that already."""
+        if not isinstance(source, np.ndarray):
+            enough = _SHRINK_LEFT * max(self.height, self.width) / self.crop
+            image = decode(source, enough, self.background, self.depth, self.allow_dark)
+            return self.resize(image, self.box(image.height, image.width, bool(prepared)))
+        check_pixels(source, dimensions=(3,))
+        height, width, _ = source.shape
+        if prepared is None and isinstance(source, Cropped):
+            return replace(self, crop=1.0).prepare(source, False)
+        if prepared is None and isinstance(source, Uncropped):
+            prepared = False
+        if self.is_input(height, width, prepared):
+            return np.array(source, order="C")  # a camera may refill its buffer before the batch runs
+        return self.resize(Image.fromarray(source), self.box(height, width))
+
+    def is_input(self, height: int, width: int, prepared: bool | None) -> bool:
+        """Whether an image of this size needs no crop and no resize. None leaves that to its size."""
+        if height != self.height or width != self.width:
+            if prepared:
+                raise BadArgument(
+                    f"a prepared image has the model's size, {self.height}x{self.width}, not {height}x{width}"
+                )
+            return False
+        if prepared is None and self.crop < 1:
+            raise BadArgument(
+                f"these pixels have the model's size, {height}x{width}, and may or may not have had its crop "
+                f"of {self.crop:.4g}: pass prepared=True if they have and prepared=False if not, "
+                "to this call or to the np.savez that writes their file"
+            )
+        return prepared or self.crop == 1
 
     def resize(self, image: Image.Image, box: Box) -> Pixels:
         return np.asarray(image.resize((self.width, self.height), _FILTERS[self.interpolation], box))
 
-    def box(self, height: int, width: int) -> Box:
+    def box(self, height: int, width: int, prepared: bool | None = False) -> Box:
         """The left, top, right and bottom of what is kept of an image of this size."""
-        if (height, width) == (self.height, self.width):
+        if self.is_input(height, width, prepared):
             return 0, 0, width, height
         across, down = width / self.width, height / self.height
         if not self.squash:
@@ -90,46 +130,33 @@ def check_pixels(array: NDArray[Any], dimensions: tuple[int, ...]) -> None:
     if array.ndim not in dimensions or array.shape[-1] != 3 or 0 in array.shape[-3:]:
         raise RacError(f"an image must be RGB with shape (height, width, 3); this array is {array.shape}")
     if array.shape[-3] * array.shape[-2] > MAX_PIXELS:
-        raise RacError(_too_large(*array.shape[-3:-1]))
+        raise RacError(too_large(*array.shape[-3:-1]))
 
 
-def decode(source: object, enough: float = MAX_PIXELS) -> Image.Image:
-    """An upright 8-bit RGB image from a path or a PIL image. A file may be shrunk to sides of `enough`."""
-    if not isinstance(source, str | os.PathLike | Image.Image):
-        raise RacError(f"an image must be a path, a PIL image or a uint8 array, not {type(source).__name__}")
-    try:
-        if isinstance(source, Image.Image):
-            return _upright_rgb(_within_limit(source))
-        if os.fspath(source).lower().endswith(HEIC_SUFFIXES):
-            _teach_pillow_heic()
-        with Image.open(Path(source)) as image:
-            if min(_within_limit(image).size) >= 2 * enough and image.format in ("JPEG", "MPO"):
-                image.draft(None, (math.ceil(enough), math.ceil(enough)))
-            return _upright_rgb(image)
-    except Exception as error:  # Pillow raises many kinds on damaged pixels and tags
-        raise UnreadableImage(f"cannot read image {source}: {summary(error)}") from error
+def marked(pixels: Pixels, prepared: bool | None) -> Pixels:
+    """A view that carries the answer with it, as the images of a labelled set must."""
+    return pixels if prepared is None else pixels.view(Cropped if prepared else Uncropped)
 
 
-@cache
-def _teach_pillow_heic() -> None:
-    require("pillow_heif").register_heif_opener()
+def decode(
+    source: object,
+    enough: float = MAX_PIXELS,
+    background: Colour = WHITE,
+    depth: int | None = None,
+    allow_dark: bool = False,
+) -> Image.Image:
+    """Upright, opaque 8-bit RGB from a path or a PIL image. A file may be shrunk to sides of `enough`."""
+    with opened(source) as image:
+        if image is not source and min(image.size) >= 2 * enough and image.format in ("JPEG", "MPO"):
+            image.draft(None, (math.ceil(enough), math.ceil(enough)))
+        shown = _on_background(in_8_bits(image, depth or 16, allow_dark), background)
+        turn = upright_turn(image)
+        return shown if turn is None else shown.transpose(turn)
 
 
-def _too_large(height: int, width: int) -> str:
-    return f"{height}x{width} pixels are over the limit of {MAX_PIXELS // 10**6} megapixels"
-
-
-def _within_limit(image: Image.Image) -> Image.Image:
-    if image.height * image.width > MAX_PIXELS:
-        raise ValueError(_too_large(image.height, image.width))
-    return image
-
-
-def _upright_rgb(image: Image.Image) -> Image.Image:
-    if image.mode == "F" or (image.mode == "I" and image.format not in _AT_MOST_16_BITS):
-        raise ValueError("32-bit pixels have no known range")
-    image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I"):  # Pillow would clip 16-bit grey to white
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    image.info.pop("transparency", None)  # alpha is dropped, and a palette's would draw a warning
-    return image.convert("RGB")
+def _on_background(image: Image.Image, background: Colour) -> Image.Image:
+    if not image.has_transparency_data:
+        return image.convert("RGB")
+    layer, shown = image.convert("RGBA"), Image.new("RGB", image.size, background)
+    shown.paste(layer, mask=layer)
+    return shown

@@ -43,10 +43,10 @@ def noise(height, width, format, padding):
 @given(st.sampled_from(list(PACKED)), sides, sides, st.integers(0, 5), preprocessings)
 def test_a_packed_frame_gives_exactly_the_pixels_of_its_rgb_array(format, height, width, padding, pixels):
     array = noise(height, width, format, padding)
-    (frame,) = frames_of(array, format)
+    (frame,) = frames_of(array, format, prepared=False)
     assert frame.address == array.ctypes.data
     rgb = array[..., {"grey": [0, 0, 0]}.get(format) or PACKED[format][:3]]
-    np.testing.assert_array_equal(frame.pixels(pixels), pixels.prepare(rgb))
+    np.testing.assert_array_equal(frame.pixels(pixels), pixels.prepare(rgb, False))
 
 
 @pytest.mark.parametrize(
@@ -171,11 +171,11 @@ def check_resizing(format, height, width, padding, pixels):
     with closing(CudaDevice()) as device, device:
         stream, seen = device.stream(), device.pinned((2, *pixels.shape), np.uint8)
         images = Resizer(device, stream, pixels, 3).resized(
-            2 * frames_of(uploaded(device, array, stream), format)
+            2 * frames_of(uploaded(device, array, stream), format, prepared=False)
         )
         device.copy(seen.ctypes.data, images.address, seen.nbytes, stream)
         device.synchronize(stream)
-        errors = np.abs(seen.astype(int) - frames_of(array, format)[0].pixels(pixels))
+        errors = np.abs(seen.astype(int) - frames_of(array, format, prepared=False)[0].pixels(pixels))
     assert errors.max() <= (4 if FORMATS[format].colours else 1)  # Pillow rounds between its passes too
     assert errors.mean() < 0.75
 

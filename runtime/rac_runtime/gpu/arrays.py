@@ -59,7 +59,7 @@ class Resizer:
                 (frame.width, frame.height),
                 step,
                 channels,
-                pixels.box(frame.height, frame.width),
+                pixels.box(frame.height, frame.width, frame.prepared),
                 colours or (0,) * 6,
             )
         arguments = (

@@ -12,7 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rac_runtime.errors import RacError, summary
-from rac_runtime.images import check_pixels
+from rac_runtime.folders import as_text
+from rac_runtime.images import check_pixels, marked
 from rac_runtime.labelled.sets import LABEL_WORDS, SPLIT_NAMES, LabelledSet, Split, Splits, words
 
 MAX_BYTES = 16 << 30
@@ -61,13 +62,20 @@ def _read(path: Path, images_key: str, labels_key: str, names_key: str | None) -
             images, labels = arrays[images_key], arrays[labels_key]
             listed = arrays[names_key].ravel() if names_key else np.zeros(0)
             names = list(map(_text, listed.tolist())) if listed.dtype.kind in "SU" else None
+            said = arrays["prepared"].ravel().tolist() if "prepared" in arrays else [None]
     except _DAMAGE as error:
         raise RacError(f"{path} is damaged, or holds Python objects: {summary(error)}") from error
-    return from_arrays(path, images, labels, names)
+    if said not in ([None], [True], [False]):
+        raise RacError(f'"prepared" in {path} must be a single True or False')
+    return from_arrays(path, images, labels, names, said[0])
 
 
 def from_arrays(
-    origin: Path, images: NDArray[Any], labels: NDArray[Any], names: Sequence[str] | None
+    origin: Path,
+    images: NDArray[Any],
+    labels: NDArray[Any],
+    names: Sequence[str] | None,
+    prepared: bool | None = False,
 ) -> LabelledSet:
     """Images are [N, height, width] or have 1 or 3 channels last. Labels are numbers, names or one-hot."""
     if images.ndim == 3 or (images.ndim == 4 and images.shape[3] == 1):
@@ -76,6 +84,7 @@ def from_arrays(
         check_pixels(images, dimensions=(4,))
     except RacError as error:
         raise RacError(f"in {origin}, {error}") from error
+    images = marked(images, prepared)
     if labels.ndim == 2 and labels.shape[1] > 1 and ((labels != 0).sum(1) == 1).all():
         labels = labels.argmax(1)
     if labels.shape[:1] != images.shape[:1] or math.prod(labels.shape[1:]) != 1:
@@ -95,4 +104,4 @@ def from_arrays(
 
 
 def _text(value: object) -> str:
-    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+    return as_text(value if isinstance(value, bytes) else str(value))

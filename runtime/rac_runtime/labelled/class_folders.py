@@ -5,7 +5,7 @@ from pathlib import Path
 
 from rac_runtime.bundle import check_class_count
 from rac_runtime.errors import RacError
-from rac_runtime.folders import image_files, loosely, subfolders
+from rac_runtime.folders import as_text, image_files, loosely, subfolders
 from rac_runtime.labelled import table
 from rac_runtime.labelled.sets import SPLIT_NAMES, LabelledSet, Split, Splits
 
@@ -49,4 +49,6 @@ def _read(root: Path) -> LabelledSet:
         )
     check_class_count(len(classes))
     pairs = [(path, label) for label, name in enumerate(classes) for path in image_files(root / name)]
-    return LabelledSet(root, [path for path, _ in pairs], [label for _, label in pairs], classes)
+    return LabelledSet(
+        root, [path for path, _ in pairs], [label for _, label in pairs], [*map(as_text, classes)]
+    )
