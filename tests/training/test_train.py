@@ -1,18 +1,24 @@
 import itertools
+import os
 import shutil
+import sys
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 
 from rac_benchmarks.demo import write_images
 from rac_runtime import Preprocessing
 from rac_training import holdout, loop, trunk
 from rac_training.cli import main
 from rac_training.loop import Checkpoint
+from rac_training.options import as_options, colour
 from rac_training.trunk import augment
 from rac_training.weights import read_record
+from tests.image_files import png
 from tests.models import random_images
 from tests.support import error_of, invoke, labelled_files, succeeds
 
@@ -123,3 +129,57 @@ def test_a_pretrained_model_s_own_normalisation_is_recorded(data, tmp_path):
     succeeds(main, *options, "--mean", ".5", "--std", ".25", "--crop", 0.9, "-o", tmp_path / "a.safetensors")
     assert read_record(tmp_path / "a.safetensors").preprocessing == Preprocessing(8, 8, (0.5,), (0.25,), 0.9)
     assert "mean and std need" in error_of(main, *options, "--mean", ".5", "-o", tmp_path / "b.safetensors")
+
+
+def deepen(paths, bits):
+    for path in paths:
+        path.write_bytes(png(np.asarray(Image.open(path).convert("L"), np.uint16) << (bits - 8), 16))
+
+
+def test_12_bit_values_in_16_bit_files_train_as_their_8_bit_pictures_do(folder, tmp_path):
+    def trained():
+        output = tmp_path / "w.safetensors"
+        said = succeeds(main, *options(folder), "--epochs", 1, "-o", output).stderr
+        pixels = read_record(output).preprocessing
+        return pixels, said, [pixels.prepare(path) for path in sorted(folder.rglob("*.png"))]
+
+    plain, _, expected = trained()
+    deepen(folder.rglob("*.png"), 12)
+    deep, said, seen = trained()
+    assert (plain.depth, deep.depth, "--depth 12" in said) == (None, 12, True)
+    assert deep.mean == pytest.approx(plain.mean, abs=0.03)
+    np.testing.assert_array_equal(seen, expected)
+
+
+def test_files_of_two_depths_are_asked_about(folder, tmp_path):
+    first, *others = sorted(folder.rglob("*.png"))
+    deepen([first], 16), deepen(others, 12)
+    arguments = [*options(folder), "--epochs", 1, "-o", tmp_path / "w.safetensors"]
+    assert "59 of 60 files stay under a sixteenth" in error_of(main, *arguments)
+    result = invoke(main, *arguments, "--depth", 12)
+    assert (result.exit_code, result.stderr.count("Error"), str(first) in result.stderr) == (3, 1, True)
+    succeeds(main, *arguments, "--allow-dark", "--background", "black")
+    recorded = as_options(read_record(tmp_path / "w.safetensors").preprocessing)
+    assert recorded.endswith("--background 0,0,0 --depth 16 --allow-dark")
+
+
+@pytest.mark.parametrize("text", ["grey", "Gray", "#808080", "128", "128,128,128", "(128, 128, 128)"])
+def test_a_background_is_typed_in_any_usual_way(text):
+    assert colour(text) == (128, 128, 128)
+
+
+@pytest.mark.parametrize("text", ["0.5,0.5,0.5", "300", "1,2", "#00000000", "clear", ""])
+def test_any_other_background_is_refused(folder, tmp_path, text):
+    assert "background" in error_of(
+        main, *options(folder), "--background", text, "-o", tmp_path / "w.safetensors"
+    )
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems' names are always Unicode")
+def test_class_folders_whose_names_are_not_utf_8_stay_apart(folder, tmp_path):
+    for old, new in (("bag", b"caf\xe8"), ("coat", b"caf\xe9")):
+        (folder / old).rename(folder / os.fsdecode(new))
+    succeeds(main, *options(folder), "--epochs", 1, "-o", tmp_path / "w.safetensors")
+    classes = read_record(tmp_path / "w.safetensors").classes
+    assert classes[1:3] == (r"caf\xe8", r"caf\xe9")
+    assert {label for path, label in labelled_files(folder, classes) if "\udce9" in str(path)} == {2}

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 import numpy as np
+from PIL import Image
 from torch import Tensor
 from torch.utils.data import Subset
 
-from rac_runtime import RacError
-from rac_runtime.folders import class_label, loosely
-from rac_runtime.images import ImageSource
+from rac_runtime import Preprocessing, RacError
+from rac_runtime.folders import as_text, class_label, loosely
+from rac_runtime.images import Cropped, ImageSource, Uncropped, check_pixels, marked
 
 
 class Samples(Protocol):
@@ -23,17 +24,32 @@ class Samples(Protocol):
 
 def own_classes(samples: Samples) -> list[str] | None:
     """The names that torchvision's data sets carry."""
-    if isinstance(samples, Subset):
-        return own_classes(samples.dataset)  # type: ignore[arg-type]
-    classes = getattr(samples, "classes", None)
-    return list(classes) if isinstance(classes, list) and all(isinstance(c, str) for c in classes) else None
+    classes = getattr(_whole(samples), "classes", None)
+    named = isinstance(classes, list) and all(isinstance(name, str) for name in classes)
+    return list(map(as_text, classes or ())) if named else None
+
+
+def _whole(samples: object) -> object:
+    return _whole(samples.dataset) if isinstance(samples, Subset) else samples
 
 
 class Labelled:
-    """Samples whose labels are checked, and are positions in `classes`."""
+    """Samples whose labels are checked, and are positions in `classes`.
 
-    def __init__(self, samples: Samples, classes: Sequence[str]) -> None:
+    With `preprocessing`, each image in memory is marked as cropped or not, so that it is read in the same way
+    under any other preprocessing that is tried. `prepared` says which they are.
+    """
+
+    def __init__(
+        self,
+        samples: Samples,
+        classes: Sequence[str],
+        preprocessing: Preprocessing | None = None,
+        prepared: bool | None = None,
+    ) -> None:
         self._samples, self.classes = samples, classes
+        self._preprocessing, self._prepared = preprocessing, prepared
+        self._transformed = getattr(_whole(samples), "transform", None) is not None
         own = own_classes(samples)
         # An ImageFolder that lacks a class numbers the later ones differently. Other names only rename them.
         named = own and ({*map(loosely, own)} <= {*map(loosely, classes)} or len(own) < len(classes))
@@ -52,7 +68,18 @@ class Labelled:
         if isinstance(label, str):
             label = class_label(label, self.classes, f"the label {label}")
         image = image.numpy(force=True) if isinstance(image, Tensor) else image
-        return image, _position(label, len(self.classes))
+        position = _position(label, len(self.classes))
+        return self._marked(image, self._preprocessing) if self._preprocessing else image, position
+
+    def _marked(self, image: ImageSource, preprocessing: Preprocessing) -> ImageSource:
+        prepared = self._prepared
+        if isinstance(image, Image.Image) and (prepared or self._transformed):  # that may have cropped it
+            preprocessing.is_input(image.height, image.width, prepared)
+            return marked(preprocessing.prepare(image, True), True) if prepared else image
+        if isinstance(image, np.ndarray) and not isinstance(image, Cropped | Uncropped):
+            check_pixels(image, dimensions=(3,))
+            return marked(image, preprocessing.is_input(image.shape[0], image.shape[1], prepared))
+        return image
 
 
 def _position(label: Any, class_count: int) -> int:

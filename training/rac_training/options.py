@@ -5,16 +5,26 @@ from typing import Any, get_args
 
 import click
 import msgspec
+from PIL import ImageColor
 
 from rac_runtime import Preprocessing, RacError
 from rac_runtime.commands import Callback, choice, image_size, numbers
-from rac_runtime.images import Interpolation
+from rac_runtime.images import WHITE, Interpolation
 
 MODELS = (
     "timm:NAME, torchvision:NAME, file.py:builder, module:builder, a .pt2 file, vgg16, resnet18, resnet34."
 )
-PIXEL_OPTIONS = ("size", "mean", "std", "crop", "interpolation", "squash", "bgr")
+PIXEL_OPTIONS = tuple("size mean std crop interpolation squash bgr background depth allow_dark".split())
 _NEEDED = {"height": "--size", "mean": "--mean", "std": "--std"}
+
+
+def colour(text: str) -> tuple[int, ...]:
+    """`black`, `#808080`, `128,128,128`, or `128` for a grey."""
+    try:
+        levels = numbers(int)(text) if text.strip("[( ")[:1].isdigit() else ImageColor.getrgb(text.strip())
+    except ValueError:
+        raise ValueError(f"{text!r} is not a colour such as black, '#808080' or 128,128,128") from None
+    return levels * 3 if len(levels) == 1 else levels
 
 
 def model_options(callback: Callback) -> Callback:
@@ -29,6 +39,15 @@ def model_options(callback: Callback) -> Callback:
             "--squash/--no-squash", default=None, help="Stretch photos to size, with no side cut off."
         ),
         click.option("--bgr/--rgb", default=None, help="The model takes blue first, as OpenCV reads images."),
+        click.option("--background", type=colour, help="Shows through transparent pixels.  [default: white]"),
+        click.option(
+            "--depth", type=click.IntRange(8, 16), help="The bits that 16-bit files use.  [default: found]"
+        ),
+        click.option(
+            "--allow-dark/--refuse-dark",
+            default=None,
+            help="Take 16-bit files that stay under a sixteenth of that range as dark images.",
+        ),
     ]
     for option in reversed(options):
         callback = option(callback)
@@ -67,7 +86,11 @@ def as_options(pixels: Preprocessing, unlike: Preprocessing | None = None) -> st
             f"--interpolation {p.interpolation}",
             "--squash" if p.squash else "--no-squash",
             "--bgr" if p.bgr else "--rgb",
+            "--background {},{},{}".format(*p.background),
+            f"--depth {p.depth}" if p.depth else "",
+            "--allow-dark" if p.allow_dark else "--refuse-dark",
         ]
 
-    usual = spelt(unlike) if unlike else ["--no-squash", "--rgb"]
-    return " ".join(words for words in spelt(pixels) if words not in usual)
+    defaults = ["--no-squash", "--rgb", "--background {},{},{}".format(*WHITE), "--refuse-dark"]
+    usual = spelt(unlike) if unlike else defaults
+    return " ".join(words for words in spelt(pixels) if words and words not in usual)

@@ -11,7 +11,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from rac_runtime import Preprocessing
-from rac_runtime.errors import log, summary
+from rac_runtime.errors import UnreadableImage, log, summary
 from rac_runtime.images import ImageSource
 from rac_runtime.intake import batched
 from rac_runtime.labelled import readable
@@ -40,7 +40,7 @@ class StoredImages:
             for index in shuffled(len(samples), 0):
                 try:
                     image, label = samples[index]
-                except OSError as error:  # a Dataset decodes its files itself
+                except (OSError, UnreadableImage) as error:  # a Dataset decodes its files itself
                     log.error("cannot read %s image %d: %s", path.name, index, summary(error))
                 else:
                     yield image, (label, index)

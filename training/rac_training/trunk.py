@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from rac_runtime import Preprocessing, RacError
 from rac_runtime.errors import log
+from rac_runtime.folders import as_text
 from rac_runtime.labelled import LabelledSet, Sample, read_labelled
 from rac_runtime.storage import scratch_beside
 from rac_training import holdout
@@ -23,6 +24,7 @@ from rac_training.loop import Checkpoint, fit
 from rac_training.models import build_model, is_built_in, is_exported, is_from_a_zoo
 from rac_training.options import as_options, complete, known_pixels
 from rac_training.scores import Scores, as_logits
+from rac_training.sensor_depth import with_depth
 from rac_training.stored_images import StoredImages
 from rac_training.weights import (
     TrainingRecord,
@@ -98,11 +100,13 @@ def train_trunk(data: Path, output: Path, recipe: Recipe, device: str = "cpu") -
     stand_in = {"mean": (0.0,) * 3, "std": (1.0,) * 3} if measured else {"mean": (), "std": ()}
     preprocessing = complete({"height": _SMALL_SIDE, "width": _SMALL_SIDE, **stand_in, **fields})
     Scores(model, preprocessing, len(classes)).checked_width()
+    sides = [Labelled(side, classes) for side in samples]
+    preprocessing = with_depth(preprocessing, *sides)
 
     with scratch_beside(output.resolve()) as scratch:
         training, validation = (
-            StoredImages.decode(Labelled(side, classes), preprocessing, scratch / name)
-            for side, name in zip(samples, ("training", "validation"), strict=True)
+            StoredImages.decode(side, preprocessing, scratch / name)
+            for side, name in zip(sides, ("training", "validation"), strict=True)
         )
         if len(training) < 2 or not len(validation):
             raise RacError(f"too few of the images in {data} can be read")
@@ -128,7 +132,7 @@ def train_trunk(data: Path, output: Path, recipe: Recipe, device: str = "cpu") -
         output,
         model,
         TrainingRecord(
-            recipe.model,
+            as_text(recipe.model),
             recipe.width,
             tuple(classes),
             preprocessing,
