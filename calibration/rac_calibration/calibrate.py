@@ -25,6 +25,7 @@ from rac_calibration.trunk import float_copy
 from rac_runtime import Preprocessing, RacError
 from rac_runtime.bundle import Manifest
 from rac_runtime.costs import CostProfile
+from rac_runtime.folders import as_text
 from rac_runtime.images import ImageSource
 from rac_runtime.plan import IMAGES
 from rac_runtime.quality import compare
@@ -44,6 +45,7 @@ def calibrate(
     *,
     classes: Sequence[str] | None = None,
     preprocessing: Preprocessing | None = None,
+    prepared: bool | None = None,
     policy: Policy | None = None,
     unlabelled: Sequence[ImageSource] = (),
     expected_accuracy: float | None = None,
@@ -55,10 +57,11 @@ def calibrate(
     The model is left as it is. `preprocessing` is by default the one that a timm model carries, and `classes`
     those of `training`, or else the numbers of the model's outputs. Pixels and activations are cached under
     `scratch`, by default the temporary folder. Finished steps are kept in the folder `resume`, if one is
-    given, where a later call with the same model and images finds them.
+    given, where a later call with the same model and images finds them. One call at a time may use it.
+    `prepared` says whether images in memory are the model's input already, as for `Classifier.classify`.
     """
     preprocessing = preprocessing or complete(carried_preprocessing(model))
-    classes = classes if classes is not None else own_classes(training)
+    classes = list(map(as_text, classes)) if classes is not None else own_classes(training)
     if classes is None:
         classes = list(map(str, range(max(2, check_size(float_copy(model), preprocessing, None)))))
     with (
@@ -73,6 +76,7 @@ def calibrate(
             preprocessing,
             expected_accuracy,
             Path(resume or folder),
+            prepared,
         ) as job,
     ):
         torch.default_generator.manual_seed(0)
@@ -82,7 +86,7 @@ def calibrate(
         kept = job.validation[skipped:]
         images = kept.pixels().numpy()
     whole = capture(_Whole(job.trunk.graph), {IMAGES: job.trunk.images}, ["verdict"])
-    manifest, graphs = _describe(design, whole, classes, preprocessing, len(job.training))
+    manifest, graphs = _describe(design, whole, classes, job.preprocessing, len(job.training))
     run = Run(manifest, graphs, images, kept.labels.numpy(), design.evidence, design.files, skipped)
     # Only from a list: a Dataset would decode each image again, and gives no name with it.
     sources = [validation[row][0] for row in kept.origins.tolist()] if isinstance(validation, list) else []

@@ -9,7 +9,7 @@ from torch import nn
 
 from rac_calibration.capture import check_exportable
 from rac_calibration.policy import Job
-from rac_calibration.progress import Progress, fresh_folder
+from rac_calibration.progress import Progress, fresh_files, locked
 from rac_calibration.sanity import Sanity, check_size
 from rac_calibration.trunk import capture_trunk, float_copy
 from rac_runtime import Preprocessing, RacError
@@ -19,6 +19,7 @@ from rac_runtime.images import ImageSource
 from rac_training.copies import Likeness
 from rac_training.datasets import Labelled, Samples
 from rac_training.holdout import WHY_HELD_OUT
+from rac_training.sensor_depth import with_depth
 from rac_training.stored_images import StoredImages
 
 MIN_VALIDATION_IMAGES = 20
@@ -47,6 +48,7 @@ def prepared_job(
     preprocessing: Preprocessing,
     expected_accuracy: float | None,
     workspace: Path,
+    prepared: bool | None = None,
 ) -> Iterator[Job]:
     check_class_count(len(classes))
     if len(classes) < 2 or len(set(classes)) < len(classes):
@@ -58,17 +60,26 @@ def prepared_job(
     _check_count(len(validation))
     model = float_copy(model)
     check_size(model, preprocessing, len(classes))
-    with fresh_folder(workspace) as pixels:
+    sets = {
+        name: Labelled(samples, classes, preprocessing, prepared)
+        for name, samples in (
+            ("training", training),
+            ("validation", validation),
+            ("unlabelled", _Unlabelled(unlabelled)),
+        )
+    }
+    with locked(workspace), fresh_files(workspace, sets) as pixels:
+        preprocessing = with_depth(preprocessing, *sets.values())
 
-        def decode(samples: Samples, name: str) -> StoredImages:
-            return StoredImages.decode(Labelled(samples, classes), preprocessing, pixels / name)
+        def decode(name: str) -> StoredImages:
+            return StoredImages.decode(sets[name], preprocessing, pixels[name])
 
-        val = decode(validation, "validation")
+        val = decode("validation")
         _check_count(len(val))
         trunk = capture_trunk(model, preprocessing, len(classes), val[:4].pixels())
         check_exportable(trunk.graph)
-        Sanity(model, preprocessing, Labelled(validation, classes), val).check(trunk, expected_accuracy)
-        train, frames = decode(training, "training"), decode(_Unlabelled(unlabelled), "unlabelled")
+        Sanity(model, preprocessing, sets["validation"], val).check(trunk, expected_accuracy)
+        train, frames = decode("training"), decode("unlabelled")
         if empty := set(range(len(classes))) - set(train.labels.tolist()):
             raise RacError(f"class {classes[min(empty)]} has no training images")
         val, frames = _without_copies(train, val, frames)

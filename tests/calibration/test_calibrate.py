@@ -1,21 +1,25 @@
 import shutil
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from msgspec.structs import replace
 from PIL import Image
 from torch import nn
 
 from rac_calibration.calibrate import calibrate
 from rac_calibration.cli import main
+from rac_calibration.progress import locked
 from rac_calibration.rac import RacPolicy
 from rac_calibration.run import Run
 from rac_export.export import export
 from rac_runtime import Classifier, Preprocessing, RacError
 from rac_runtime.quality import measure
+from rac_training.datasets import Labelled
 from rac_training.weights import load_weights, read_record
 from tests.conftest import MODEL
-from tests.models import SmallNet
+from tests.models import PIXELS, SmallNet
 from tests.support import contents, error_of, labelled_files, succeeds
 
 
@@ -148,3 +152,49 @@ def test_a_dataset_of_float_tensors_is_refused(run, data):
         calibrate(
             SmallNet(), floats, floats, classes=run.manifest.classes, preprocessing=run.manifest.preprocessing
         )
+
+
+def test_a_folder_to_resume_from_is_locked_before_anything_in_it_is_touched(run, tmp_path):
+    samples, pixels = (
+        list(zip(run.images, run.labels, strict=True)),
+        tmp_path / "rac-calibrate-pixels/training",
+    )
+    pixels.parent.mkdir()
+    pixels.write_text("in use")
+    with locked(tmp_path), pytest.raises(RacError, match="another calibration"):
+        calibrate(SmallNet(), samples, samples, preprocessing=run.manifest.preprocessing, resume=tmp_path)
+    assert pixels.read_text() == "in use"
+
+
+def test_a_run_records_the_depth_found_and_any_class_name_and_exports_with_a_crop(weights, data, tmp_path):
+    def deep(image):
+        return Image.fromarray(np.asarray(image.convert("L"), np.uint16) << 2)
+
+    record, model = read_record(weights), SmallNet()
+    load_weights(model, weights)
+    pixels, classes = replace(record.preprocessing, crop=0.98), ["caf\udce9", *record.classes[1:]]
+    files = [labelled_files(data / split, record.classes)[::10] for split in ("train", "test")]
+    sets = (Pictures(samples, deep) for samples in files)
+    run = calibrate(model, *sets, classes=classes, preprocessing=pixels, policy=RacPolicy((5, 6), 8, 1.0))
+    assert {image.tobytes() for image in run.images} <= {pixels.prepare(p).tobytes() for p, _ in files[1]}
+    export(run, tmp_path / "bundle")
+    with Classifier(tmp_path / "bundle") as classifier:
+        assert (classifier.preprocessing.depth, classifier.classes[0]) == (10, r"caf\xe9")
+
+
+@pytest.mark.parametrize("convert", [np.asarray, torch.tensor, Image.fromarray])
+def test_a_dataset_s_images_of_the_model_s_size_are_never_cropped_twice_unasked(convert):
+    class Transformed(list):
+        transform = "Resize, CenterCrop"
+
+    def read(preprocessing, prepared):
+        return preprocessing.prepare(Labelled(samples, "ab", pixels, prepared)[0][0])
+
+    photo = np.random.default_rng(0).integers(0, 256, PIXELS.shape, np.uint8)
+    pixels, samples = replace(PIXELS, crop=0.5), Transformed([(convert(photo), 0)])
+    with pytest.raises(RacError, match="prepared=True"):
+        read(pixels, None)
+    for side in (8, 12):  # calibration tries other sizes
+        other = replace(pixels, height=side, width=side)
+        np.testing.assert_array_equal(read(other, False), other.prepare(photo, False))
+        np.testing.assert_array_equal(read(other, True), replace(other, crop=1.0).prepare(photo))
