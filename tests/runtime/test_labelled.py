@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rac_runtime import RacError
-from rac_runtime.labelled import read_labelled, splits_of
+from rac_runtime.labelled import Table, read_labelled, splits_of
 from tests.support import labelled_files
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (5, 32, 32, 3), np.uint8)
@@ -176,22 +176,127 @@ def test_a_table_with_splits_and_both_numbers_and_names(tmp_path):
 @pytest.mark.parametrize(
     ("lines", "cause"),
     [
-        (["file,breed,colour", "a.png,pug,tan"], 'head just one column .* "label": .* breed, colour'),
-        (["file,x,y,species", "a.png,3,4,pug"], "head just one column"),
-        (["a.png,b.png,cat"], "several columns .* name images"),
-        (["file,label,split", "a.png,cat,train", "b.png,cat,dev"], "line 3 .* the split 'dev'"),
-        (["file,kind", "c,cat", "a.png,cat"], "line 2 .* no image's file name"),
+        (["file,breed,colour", "a.png,pug,tan"], "give --label-column .* breed, colour"),
+        (["file,x,y,species", "a.png,3,4,pug"], "give --label-column"),
+        (["file,group", "a.png,train", "b.png,test"], "give --label-column .* no labels"),
+        (["a.png,b.png,cat"], "several columns .* name images .* --image-column"),
+        (["id,twin,label", "a,b,cat", "b,c,dog"], r"name images \(id, twin\)"),
+        (["file,label,split", "a.png,cat,train", "b.png,cat,eval"], "line 3 .* 'eval' .* --split-column"),
+        (["file,label,phase", "a.png,cat,train", "b.png,cat,"], "line 3 .* the split '' in phase"),
+        (["file,label,partition", "a.png,cat,0", "b.png,cat,2"], "line 2 .* '0' in partition"),
+        (["file,label,note", "a.png,cat,", "b.png,cat,test"], "line 2 .* '' in note"),
+        (["file,label,role", "a.png,cat,Training", "b.png,cat,PublicTest"], "line 3 .* in role"),
+        (["file,label,is_val,is_test", "a.png,cat,1,1"], "line 2 .* two splits"),
+        (["file,label,split", "a.png,cat,train", "a.png,cat,test"], "line 3 .* in test, .* in train"),
+        (["c,bird", "a.png,cat"], "line 1 .* cannot be told from a header"),
+        (["b,ant", "c,bird", "a.png,cat"], "line 1 .* cannot be told from a header"),
+        (["x.dcm,cat", "a.png,cat"], "line 1 .* no image's file name"),
+        (["a.png", "b.png,cat", "c.png,cat"], "line 1 .* no label"),
+        (["file,label,place", "a.png,,Rome", "b.png,,Oslo"], "line 2 .* no label in label"),
         (["a.png,cat", "b.png,"], "line 2 .* no label"),
-        (["a.png,cat", "total,1"], "line 2 .* 'total'"),
         (["a.png,cat", "a.png,dog"], "line 2 .* a second label"),
-        (["id,label", "a,cat"], "suffix included"),
-        (["x.png,cat"], "x.png is looked for from"),
+        (["file,label", 'a.png,"cat', "b.png,dog", "c.png,dog"], "line 2 .* opens a quote"),
+        (["id,label,note", 'a,cat,"big', "b,dog,", 'c,dog,5"'], "line 2 .* opens a quote"),
+        (["a.png,cat", 'b.png,"dog', *["c.png,dog"] * 20_000], "line 2 .* opens a quote"),
+        (["file label", "a.png red coat", "b.png red shirt"], "line 2 .* 2 cells.* quotes"),
+        (["a.png red coat", "b.png red shirt"], "give --label-column"),
+        (["a.png red coat", "b.png hat", "c.png cap"], "line 1 .* 2 cells"),
+        (["file,label", "a.png,coat", "b.png,coat, red"], "line 3 .* 2 cells"),
+        (["file,cat,dog", "a.png,1,0", "b.png,1,1"], "line 3 .* marks cat, dog"),
+        (["file,cat,dog", "a.png,1,0", "b.png,0,1", "c.png,0,0"], "line 4 .* marks no class"),
+        (["x.png,cat"], "names x.png, .* --image-folder"),
+        (["id,label", "x,cat"], "no column .* --image-folder"),
         ([], "no row with an image"),
     ],
 )
 def test_ambiguous_tables_name_their_cause(tmp_path, lines, cause):
     with pytest.raises(RacError, match=cause):
         read_labelled(table(tmp_path, *lines), [])
+
+
+@pytest.mark.parametrize(
+    ("headings", "cells"),
+    [
+        ("partition", ["train", "dev", "test"]),
+        ("Phase", ["Training", "VAL", "testing"]),
+        ("anything", ["train", "valid", "test"]),
+        ("is_val,is_test", ["0,0", "1,0", "0,1"]),
+        ("isTrain,isValid", ["TRUE,FALSE", "FALSE,TRUE", "FALSE,FALSE"]),
+        ("train,val,test", ["1,0,0", "0,1,0", "0,0,1"]),
+    ],
+)
+def test_a_column_that_looks_like_a_split_divides_the_rows(tmp_path, headings, cells):
+    rows = (f"{name}.png,train,{cell}" for name, cell in zip("abc", cells, strict=True))
+    found = splits_of(table(tmp_path, f"file,label,{headings}", *rows))
+    assert {split: named(read()) for split, read in found.items()} == {
+        "train": [("a.png", "train")],
+        "val": [("b.png", "train")],
+        "test": [("c.png", "train")],
+    }
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["filename, zebra, train", "a.png, 1, 0", "b.png, 0, 1", "c.png, 1, 0"],
+        ["image;zebra;unused;train", "a;1.0;0.0;0.0", "b;0.0;0.0;1.000e+00", "c;1.0;0.0;0.0"],
+        [",id,zebra,train,is_test", "0,a,True,,0", "1,b,,True,0", "2,c,True,,0"],
+    ],
+)
+def test_a_column_for_each_class_keeps_its_order(tmp_path, lines):
+    labelled = read_labelled(table(tmp_path, *lines), ["train"])
+    assert (labelled.classes, labelled.labels) == (["zebra", "train"], [0, 1, 0])
+
+
+@pytest.mark.parametrize("folder", [".", "t", "images", "train_images", "data/jpeg 256"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "id_code,digit\n0,1\n1,1\nv2.1,0",
+        "lesion_id,isic_id,target\nL,0,1\nM,1,1\nN,v2.1,0",
+        "0 1\n1 1\nv2.1 0",
+        "0.png,1\n1.JPG,1\nv2.1.png,0",
+    ],
+)
+def test_images_are_found_in_any_folder_and_with_no_suffix(tmp_path, folder, text):
+    files = [tmp_path / folder / name for name in ("0.png", "1.JPG", "v2.1.png")]
+    touch(tmp_path, *files, "others/9.png")
+    (tmp_path / "t.csv").write_text(text)
+    assert read_labelled(tmp_path / "t.csv", []).samples() == list(zip(files, [1, 1, 0], strict=True))
+
+
+def test_a_name_that_fits_two_files_is_never_guessed(tmp_path):
+    touch(tmp_path, "photos/part1/a.jpg", "photos/part2/b.jpg", "masks/a.png", "masks/a.tif")
+    (path := tmp_path / "t.csv").write_text("id,label\na,cat\nb,dog")
+    with pytest.raises(RacError, match=r"a could be .*masks.* or "):
+        read_labelled(path, [])
+    labelled = read_labelled(Table(path, image_folder=tmp_path / "photos"), [])
+    assert labelled.images == [tmp_path / "photos/part1/a.jpg", tmp_path / "photos/part2/b.jpg"]
+
+
+def test_options_say_what_a_table_leaves_open(tmp_path):
+    path = table(tmp_path, "left,right,breed,colour,phase", "a,b,pug,tan,pup", "b,c,lab,red,adult")
+    chosen = Table(path, image_column="Right", label_column="4", split_column="none")
+    assert named(read_labelled(chosen, [])) == [("b.png", "tan"), ("c.png", "red")]
+    with pytest.raises(RacError, match="needs one column 'kind', and has left, right"):
+        read_labelled(Table(path, image_column="left", label_column="kind"), [])
+
+
+def test_whatever_is_not_used_is_named(tmp_path, caplog):
+    lines = [
+        "Cafés,,,",
+        "file,label,fold,note",
+        'a.png,thé,0,"two',
+        'lines, here"',
+        "gone,tea,1,",
+        "b,tea,1,",
+    ]
+    table(tmp_path).write_bytes("\n".join(lines).encode("cp1252"))
+    assert named(read_labelled(tmp_path / "t.csv", [])) == [("a.png", "thé"), ("b.png", "tea")]
+    for said in ("read as windows-1252", "not for an image: line 1\n", "not used: fold, note"):
+        assert said in caplog.text
+    (left_out,) = (record.getMessage() for record in caplog.records if record.levelname == "ERROR")
+    assert left_out.startswith("line 5") and "'gone'" in left_out
 
 
 def assert_holds(labelled, pixels, classes):

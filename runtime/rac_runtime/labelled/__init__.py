@@ -8,20 +8,21 @@ from rac_runtime.errors import RacError, log
 from rac_runtime.labelled import arrays, class_folders, standard, table
 from rac_runtime.labelled.pixels import in_batches, readable
 from rac_runtime.labelled.sets import LabelledSet, Sample, Split, Splits
+from rac_runtime.labelled.table import Table
 
-__all__ = ["LabelledSet", "Sample", "in_batches", "read_labelled", "readable", "splits_of"]
+__all__ = ["LabelledSet", "Sample", "Table", "in_batches", "read_labelled", "readable", "splits_of"]
 
 
 def splits_of(path: str | os.PathLike[str]) -> Splits:
-    path = Path(path)
+    given, path = path, Path(path)
     if path.is_dir():
         return standard.splits(path) or class_folders.splits(path)
     if not path.exists():
         raise RacError(f"there is no file or folder {path}")
     if path.suffix.lower() == ".npz":
         return arrays.splits(path)
-    if path.suffix.lower() in (".csv", ".tsv", ".txt"):
-        return table.splits(path)
+    if path.suffix.lower() in table.SUFFIXES:
+        return table.splits(given if isinstance(given, Table) else Table(path))
     raise RacError(f"{path} is not a folder, a .csv file or an .npz file: save a spreadsheet as CSV")
 
 

@@ -1,98 +1,44 @@
-"""A table of image paths and labels, as spreadsheets save it."""
+"""A table of images and labels. Where it could be read in two ways, the error names the option to give."""
 
-import csv
-import io
-import re
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+import os
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
-from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
 
 from rac_runtime.errors import RacError, log
-from rac_runtime.folders import is_image, loosely
-from rac_runtime.labelled.sets import LABEL_WORDS, SPLIT_NAMES, LabelledSet, Split, Splits, words
+from rac_runtime.folders import is_image
+from rac_runtime.labelled.finder import Finder
+from rac_runtime.labelled.grid import PROBED_ROWS, Grid, heads_images, heads_labels
+from rac_runtime.labelled.label_columns import are_flags, labelled_by
+from rac_runtime.labelled.sets import LabelledSet, Split, Splits
+from rac_runtime.labelled.split_columns import holds_splits, is_headed_as_a_split, splits_of_rows
 
 MAX_BYTES = 512 << 20
-_SEPARATORS = " ,;\t|"  # of two that fit alike, the later is taken
-_PROBED_ROWS = 200
-_IMAGE_WORDS = frozenset("image img photo file filename filepath path name full relative id".split())
-_FLAGS: dict[str, Split] = {"false": "train", "0": "train", "true": "val", "1": "val"}  # as in fastai
-_LABEL_SUFFIXES = ("", "name", "id", "index", "idx")
+SUFFIXES = (".csv", ".tsv", ".txt")
+NO_SPLIT = "none"
+_NEARLY_ALL = 0.9
+_WHERE = "give --image-folder or --image-column"
 
 
-class _Row(NamedTuple):
-    line: int
-    cells: list[str]
+@dataclass(frozen=True)
+class Table:
+    """A table's path, with what its text leaves open. A column is a heading, or a number from 1."""
 
-    def at(self, column: int) -> str:
-        return self.cells[column] if column < len(self.cells) else ""
+    path: str | os.PathLike[str]
+    _: KW_ONLY
+    image_column: str | None = None
+    label_column: str | Sequence[str] = ()
+    """Several, where each class has a column."""
+    split_column: str | None = None
+    """Or `NO_SPLIT`, where no column divides the rows."""
+    image_folder: str | os.PathLike[str] | None = None
 
-    @property
-    def names_an_image(self) -> bool:
-        return len(self.cells) > 1 and any(map(is_image, self.cells))
+    def __fspath__(self) -> str:
+        return os.fspath(self.path)
 
-
-def splits(path: Path) -> Splits:
-    header, rows = _table(path)
-    columns = [c for c in range(max(len(row.cells) for row in rows)) if any(row.at(c) for row in rows)]
-    image = _image_column(path, header, rows[0])
-    others = [c for c in columns if not is_image(rows[0].at(c))]
-    divides = next((c for c in others if _divides(header.at(c), rows, c)), None)
-    # pandas numbers the rows in a column with no heading.
-    counts = [0] * (len(header.cells) > 2 and not header.at(0))
-    rest = [c for c in others if c not in (divides, *counts)]
-    whole = _labelled(path, header, rows, image, [c for c in rest if _heads_labels(header.at(c))] or rest)
-    if divides is None:
-        return {None: lambda: whole}
-    names = _FLAGS if words(header.at(divides)) == ["is", "valid"] else SPLIT_NAMES
-    positions: dict[Split | None, list[int]] = {}
-    for position, row in enumerate(rows):
-        if (split := names.get(loosely(row.at(divides)))) is None:
-            raise RacError(
-                f"line {row.line} of {path} has the split {row.at(divides)!r}: give {', '.join(names)}"
-            )
-        positions.setdefault(split, []).append(position)
-    return {split: partial(_part, whole, chosen) for split, chosen in positions.items()}
-
-
-def _image_column(path: Path, header: _Row, first: _Row) -> int:
-    """The fullest path, where a table has the bare name too."""
-    columns = [column for column, cell in enumerate(first.cells) if is_image(cell)]
-    fullest = max(columns, key=lambda column: len(first.at(column)))
-    headed = [c for c in columns if header.at(c) and _IMAGE_WORDS.issuperset(words(header.at(c)))]
-    same_file = all(first.at(fullest).endswith(first.at(column)) for column in columns)
-    if same_file and (fullest in headed or not headed):
-        return fullest
-    if len(headed) == 1:
-        return headed[0]
-    raise RacError(f'several columns of {path} name images: head just one "image"')
-
-
-def _divides(heading: str, rows: list[_Row], column: int) -> bool:
-    named = sum(loosely(row.at(column)) in SPLIT_NAMES for row in rows)
-    if words(heading) in (["split"], ["is", "valid"]):
-        return True
-    # "train" may be a label too.
-    return named == len(rows) or (
-        2 * named > len(rows) and words(heading) in (["set"], ["subset"], ["usage"])
-    )
-
-
-def annotated(path: Path) -> LabelledSet:
-    """Tiny-ImageNet's validation images: a name, a class and a box on each line."""
-    return _labelled(path, *_table(path), 0, [1])
-
-
-def _part(whole: LabelledSet, chosen: Sequence[int]) -> LabelledSet:
-    return replace(whole, images=[whole.images[i] for i in chosen], labels=[whole.labels[i] for i in chosen])
-
-
-def _heads_labels(heading: str) -> bool:
-    first, *rest = words(heading) or [""]
-    return first in LABEL_WORDS - {"y"} and "".join(rest) in _LABEL_SUFFIXES
+    def __str__(self) -> str:
+        return os.fspath(self.path)
 
 
 def text_in(path: Path) -> str:
@@ -100,94 +46,117 @@ def text_in(path: Path) -> str:
 
     if path.stat().st_size > MAX_BYTES:
         raise RacError(f"{path} is over the limit of {MAX_BYTES >> 20} MB for a table")
-    return UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
+    text = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "windows-1252"])
+    if not (encoding := text.original_encoding or "utf-8").startswith("utf"):
+        log.warning("%s is not Unicode, and is read as %s: save it as UTF-8 if that is wrong", path, encoding)
+    return text.unicode_markup or ""
 
 
-def _table(path: Path) -> tuple[_Row, list[_Row]]:
-    """The rows from the first that names an image, and the one above them, which may be a header."""
-    text = text_in(path)
-
-    def rows_by(separator: str) -> Iterator[_Row]:
-        reader = csv.reader(io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True)
-        stripped = (_Row(reader.line_num, [cell.strip() for cell in cells]) for cells in reader)
-        return (row for row in stripped if any(row.cells))
-
-    def fit(separator: str) -> tuple[int, int]:
-        """A wrong separator splits only the rows that happen to hold it, and leaves the right one in them."""
-        probed = islice(rows_by(separator), _PROBED_ROWS)
-        split = [row for row in probed if row.names_an_image]
-        return len(split), _SEPARATORS.index(separator)
-
-    try:
-        separator = max(_SEPARATORS, key=fit)
-        rows = list(rows_by(separator))
-    except csv.Error as error:
-        raise RacError(f"{path} is not a table: {error}") from error
-    if not fit(separator)[0]:
-        raise RacError(f"{path} has no row with an image's file name, suffix included, and a label beside it")
-    first = next(i for i, row in enumerate(rows) if row.names_an_image)
-    header = rows[first - 1] if first else _Row(0, [])
-    return header, [row for row in rows[first:] if row.cells != header.cells]
+def splits(table: Table) -> Splits:
+    path = Path(table)
+    labels = [table.label_column] if isinstance(table.label_column, str) else table.label_column
+    grid = Grid.parse(path, text_in(path), [name for name in (table.image_column, *labels) if name])
+    finder = Finder(path, Path(table.image_folder) if table.image_folder else None)
+    image = grid.column(table.image_column) if table.image_column else _image_column(grid, finder)
+    _check_quotes(grid, finder, image)
+    grid, images = _with_files(grid, finder, image)
+    label_columns, split_columns = _roles(grid, image, list(map(grid.column, labels)), table.split_column)
+    whole = labelled_by(grid, images, label_columns)
+    divided = splits_of_rows(grid, split_columns)
+    _check_repeats(grid, whole, divided)
+    return {split: partial(_part, whole, divided, split) for split in dict.fromkeys(divided)}
 
 
-def _labelled(path: Path, header: _Row, rows: list[_Row], image: int, columns: list[int]) -> LabelledSet:
-    for row in rows:
-        if not is_image(row.at(image)):
-            raise RacError(
-                f"line {row.line} of {path} has {row.at(image)!r} in place of an image's file name"
-            )
-    names = [row.at(image).replace("\\", "/") for row in rows]
-    folder = _folder_of(path, names)
-    images = [folder / name for name in names]
-    readings = [
-        LabelledSet.named(path, images, _labels(path, header, rows, c)) for c in columns if len(columns) <= 2
+def annotated(path: Path) -> LabelledSet:
+    """Tiny-ImageNet's validation images: a name, a class and a box on each line."""
+    return splits(Table(path, image_column="1", label_column="2", split_column=NO_SPLIT))[None]()
+
+
+def _image_column(grid: Grid, finder: Finder) -> int:
+    filled, probed = grid.filled_columns(), grid.rows[:PROBED_ROWS]
+    if columns := [c for c in filled if any(is_image(row.at(c)) for row in probed)]:
+        fullest = max(columns, key=lambda column: len(grid.rows[0].at(column)))
+        if all(row.at(fullest).endswith(row.at(c)) for row in probed for c in columns):
+            return fullest  # the only one, or a path beside its bare name
+        columns = [c for c in columns if heads_images(grid.header.at(c))] or columns
+    else:
+        columns = _id_columns(grid, finder)
+    if len(columns) == 1:
+        return columns[0]
+    if columns:
+        raise RacError(
+            f"several columns of {grid.path} name images ({grid.names(columns)}): give --image-column"
+        )
+    raise RacError(f"no column of {grid.path} names an image under {finder.root}: {_WHERE}")
+
+
+def _id_columns(grid: Grid, finder: Finder) -> list[int]:
+    """Only the files can tell ids from other values. A label may name one by chance, but labels repeat."""
+    headed = [c for c in grid.filled_columns() if grid.header.at(c) and not heads_labels(grid.header.at(c))]
+    sizes = {c: len(set(grid.values(c))) for c in headed or [0] if finder.finds_any(grid.values(c))}
+    return [column for column, size in sizes.items() if size > _NEARLY_ALL * max(sizes.values())]
+
+
+def _check_quotes(grid: Grid, finder: Finder, image: int) -> None:
+    """A note may run over several lines, but a quote that is left open takes in the rows below it."""
+    for row in (grid.header, *grid.rows):
+        for cell in row.cells:
+            lines = [line.split(grid.separator) for line in cell.split("\n")[1:]]
+            names = [cells[image].strip(' "') for cells in lines if len(cells) > max(1, image)]
+            if names and (any(map(is_image, names)) or finder.finds_any(names)):
+                raise grid.fault(row, "opens a quote that it does not close")
+
+
+def _with_files(grid: Grid, finder: Finder, image: int) -> tuple[Grid, list[Path]]:
+    names = grid.values(image)
+    if not finder.finds_any(names):
+        raise RacError(
+            f"{grid.path} names {names[0]}, and none of its images is under {finder.root}: {_WHERE}"
+        )
+    files = finder.files(names + [row.at(image) for row in grid.above])
+    pairs = list(zip(grid.rows, files, strict=False))
+    for row, file in zip(grid.above, files[len(names) :], strict=True):
+        if file and file not in files[: len(names)]:
+            raise grid.fault(row, "names an image, but cannot be told from a header: put a header above it")
+    for row, file in pairs:
+        if file is None:
+            log.error("%s", grid.fault(row, f"is left out: there is no image {row.at(image)!r}"))
+    return replace(grid, rows=[row for row, file in pairs if file]), [file for _, file in pairs if file]
+
+
+def _roles(grid: Grid, image: int, labels: list[int], split: str | None) -> tuple[list[int], list[int]]:
+    """The columns of labels, and those of splits. Any other is named, since it might have been either."""
+    heading = grid.header.at
+    others = [c for c in grid.filled_columns() if c != image and not is_image(grid.rows[0].at(c))]
+    if len(others) > 1 and grid.header.cells and not heading(0):  # pandas numbers the rows there
+        others = [c for c in others if c]
+    divides = [] if split is None or split.lower() == NO_SPLIT else [grid.column(split)]
+    headed = [
+        c for c, text in enumerate(grid.header.cells) if heads_labels(text) and c not in (image, *divides)
     ]
-    labelled = readings[0] if len(readings) == 1 else _numbers_with_names(readings)
-    if labelled is None:
-        found = ", ".join(header.at(column) or f"column {column + 1}" for column in columns) or "no other"
-        raise RacError(f'head just one column of {path} "label": beside the paths it has {found}')
-    earlier: dict[str, int] = {}
-    for row, name, label in zip(rows, names, labelled.labels, strict=True):
-        if earlier.setdefault(name, label) != label:
-            raise RacError(f"line {row.line} of {path} gives {name} a second label: an image has one class")
-    return labelled
+    labels = labels or [c for c in headed if c in others] or headed  # no other stands in for an empty one
+    if split is None:
+        rest = [c for c in others if c not in labels]
+        divides = [c for c in rest if is_headed_as_a_split(heading(c))]
+        rest = [c for c in rest if c not in divides]
+        if labels or not are_flags(grid, rest):  # among columns for each class, "train" is a class
+            divides += [c for c in rest if holds_splits(grid, c)]
+    labels = labels or [c for c in others if c not in divides]
+    if split is None and (unused := [c for c in others if c not in (*labels, *divides)]):
+        log.warning("In %s, these columns are not used: %s", grid.path, grid.names(unused))
+    return labels, divides
 
 
-def _labels(path: Path, header: _Row, rows: list[_Row], column: int) -> list[str]:
-    """Whole numbers lose their decimals. A name in several letter cases takes its commonest."""
-    labels = [row.at(column) for row in rows]
-    if "" in labels:
-        raise RacError(f"line {rows[labels.index('')].line} of {path} has no label in column {column + 1}")
-    heading = header.at(column)  # pandas may head columns with their numbers
-    if heading in labels and not _heads_labels(heading) and heading != str(column):
-        raise RacError(f"line {header.line} of {path} has a label, but no image's file name")
-    numbers = {label: re.fullmatch(r"0*(\d{1,18})([.,]00?)?", label) for label in labels}
-    if all(numbers.values()):
-        return [number[1] for label in labels if (number := numbers[label])]
-    spellings: dict[str, str] = {}
-    for label, _ in Counter(sorted(labels, reverse=True)).most_common():  # lower case wins a tie
-        # A single letter's case is what tells classes of handwriting apart.
-        usual = spellings.setdefault(label if len(label) == 1 else loosely(label), label)
-        if usual != label:
-            log.warning("In %s, the label %s is taken to be %s", path, label, usual)
-    return [spellings[label if len(label) == 1 else loosely(label)] for label in labels]
+def _check_repeats(grid: Grid, whole: LabelledSet, divided: Sequence[Split | None]) -> None:
+    earlier: dict[str, tuple[int, Split | None]] = {}
+    for row, image, label, split in zip(grid.rows, whole.images, whole.labels, divided, strict=True):
+        first_label, first_split = earlier.setdefault(str(image), (label, split))
+        if first_label != label:
+            raise grid.fault(row, f"gives {image} a second label: an image has one class")
+        if first_split != split:
+            raise grid.fault(row, f"puts {image} in {split}, and an earlier line in {first_split}")
 
 
-def _numbers_with_names(readings: list[LabelledSet]) -> LabelledSet | None:
-    """Two columns that say the same: the numbers give the order, and the names the names."""
-    if sorted(reading.numbered for reading in readings) != [False, True]:
-        return None
-    named, numbered = sorted(readings, key=lambda reading: reading.numbered)
-    pairs = sorted(set(zip(numbered.labels, named.labels, strict=True)))
-    if not len(pairs) == len(named.classes) == len(numbered.classes):
-        return None
-    return replace(numbered, classes=[named.classes[name] for _, name in pairs], numbered=False)
-
-
-def _folder_of(path: Path, names: Sequence[str]) -> Path:
-    """Paths start from the table's folder, or else one of the usual ones."""
-    probed = names[:: max(1, len(names) // _PROBED_ROWS)]
-    for folder in (path.parent, path.with_suffix(""), path.parent / "images", Path()):
-        if any((folder / name).is_file() for name in probed):
-            return folder
-    raise RacError(f"the images in {path} are not there: {names[0]} is looked for from {path.parent}")
+def _part(whole: LabelledSet, divided: Sequence[Split | None], split: Split | None) -> LabelledSet:
+    chosen = [position for position, own in enumerate(divided) if own == split]
+    return replace(whole, images=[whole.images[i] for i in chosen], labels=[whole.labels[i] for i in chosen])
