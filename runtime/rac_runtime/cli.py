@@ -1,6 +1,7 @@
 """rac-run"""
 
 import json
+import re
 import sys
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -70,4 +71,12 @@ def _line(as_json: bool, file: str, name: str, decision: Decision) -> str:
         record = {"file": file, "label": label, "class": name, "decided": decided}
         return json.dumps({**record, "confidence": round(confidence, 6), "exit": stage})
     verdict = "decided" if decided else "no decision"
-    return f"{printable(file)}\t{label}\t{printable(name)}\t{verdict}\t{confidence:.4f}\t{stage}"
+    # "./" leaves a path as good as it was, and a spreadsheet's own mark for text is an apostrophe.
+    file, name = _as_text(file, "./"), _as_text(name, "'")
+    return f"{file}\t{label}\t{name}\t{verdict}\t{confidence:.4f}\t{stage}"
+
+
+def _as_text(name: str, prefix: str) -> str:
+    """A cell that neither opens a quote in a CSV reader nor is a formula in a spreadsheet."""
+    is_active = name.lstrip(" ").startswith(tuple('"=+-@')) and not re.fullmatch(r"-\d+", name)
+    return prefix * is_active + printable(name)
