@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+from msgspec import Struct
 
 from rac_benchmarks.bench import benchmark, pixels_of
 from rac_benchmarks.page import report_page
@@ -11,10 +12,33 @@ from rac_benchmarks.report import report_text
 from rac_benchmarks.trace import chrome_trace, trace
 from rac_runtime import RacError
 from rac_runtime.bundle import MAX_BATCH, Bundle
-from rac_runtime.commands import FILE, PATH, command, runtime_options
+from rac_runtime.commands import PATH, command, runtime_options
+from rac_runtime.costs import CostProfile
+from rac_runtime.labelled.options import table_options
+from rac_runtime.outputs import OutputFile, json_of, json_with
 from rac_runtime.storage import to_json, write_file
 
 _TRACED_IMAGES = 100
+
+
+class _Image(Struct):
+    image: int
+    exit: int
+
+
+class _Span(Struct):
+    args: _Image
+
+
+class _Trace(Struct):
+    """Other profilers write the same format, with other arguments."""
+
+    traceEvents: list[_Span]
+
+
+_FIGURES = OutputFile(json_with("speed_up", "ours", "whole", "quality"))
+_PAGE = OutputFile(lambda content: b"<title>rac-edge benchmark report</title>" in content)
+_COSTS, _TRACE = OutputFile(json_of(CostProfile)), OutputFile(json_of(_Trace))
 
 
 @command
@@ -22,11 +46,12 @@ _TRACED_IMAGES = 100
 @click.option("--data", type=PATH, required=True, help="Test images: class folders, .csv or .npz.")
 @click.option("--batch", type=click.IntRange(1, MAX_BATCH), default=1, help="Images per call.")
 @click.option("--limit", type=click.IntRange(1), help="Use only this many images, drawn at random.")
-@click.option("--json", "json_path", type=FILE, help="Also write the figures here.")
-@click.option("--report", "page", type=FILE, help="Write an HTML report, with the other points timed too.")
-@click.option("--cost-profile", type=FILE, help="Write what work costs on this device, for rac-calibrate.")
-@click.option("--trace", "trace_path", type=FILE, help="Write when each part ran on the GPU, for Perfetto.")
+@click.option("--json", "json_path", type=_FIGURES, help="Also write the figures here.")
+@click.option("--report", "page", type=_PAGE, help="Write an HTML report, with some of the photos in it.")
+@click.option("--cost-profile", type=_COSTS, help="Write what work costs on this device, for rac-calibrate.")
+@click.option("--trace", "trace_path", type=_TRACE, help="Write when each part ran on the GPU, for Perfetto.")
 @runtime_options
+@table_options("data")
 def main(
     bundle: Path,
     data: Path,
@@ -55,7 +80,7 @@ def main(
         write_file(cost_profile, to_json(report.cost_profile))
     if page:
         write_file(page, report_page(Bundle(bundle), measured))
-        click.echo(f"\nWrote {page}")
+        click.echo(f"\nWrote {page}, which holds some of your photos")
     if trace_path:
         stored = Bundle(bundle)
         images = pixels_of(measured.samples[:_TRACED_IMAGES], stored.manifest)

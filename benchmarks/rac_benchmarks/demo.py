@@ -15,6 +15,7 @@ from rac_runtime import RacError
 from rac_runtime.cli import main as run
 from rac_runtime.commands import PATH, command
 from rac_runtime.errors import require
+from rac_runtime.storage import check_place
 from rac_training.cli import main as train
 
 DATA = Path(__file__).parent / "data" / "fashion-mnist.npz"
@@ -52,6 +53,7 @@ def main(output: Path, epochs: int) -> None:
     began = time.perf_counter()
     for package in ("torch", "onnxscript", "onnxruntime"):
         require(package)
+    check_place(output / _MARKER)
     if output.exists() and any(output.iterdir()) and not (output / _MARKER).exists():
         raise RacError(f"{output} exists and rac-demo did not write it: choose another output, or remove it")
     output.mkdir(parents=True, exist_ok=True)

@@ -7,11 +7,14 @@ import click
 
 from rac_benchmarks.robustness import ATTACKED_IMAGES, robustness_text, stress
 from rac_runtime import RacError
-from rac_runtime.commands import FILE, PATH, command, printable, runtime_options
+from rac_runtime.commands import PATH, command, printable, runtime_options
 from rac_runtime.folders import image_files
+from rac_runtime.labelled.options import table_options
+from rac_runtime.outputs import OutputFile, json_with
 from rac_runtime.storage import to_json, write_file
 
 _MOST_ATTACKED = 1000
+_FIGURES = OutputFile(json_with("softmax_threshold", "corruptions", "foreign", "attacks"))
 
 
 @command
@@ -21,8 +24,9 @@ _MOST_ATTACKED = 1000
 @click.option("--attack", type=PATH, help="The bundle's run, from which to make Carlini-Wagner examples.")
 @click.option("--attacked-images", type=click.IntRange(1, _MOST_ATTACKED), default=ATTACKED_IMAGES)
 @click.option("--limit", type=click.IntRange(1), help="Use only this many test images, drawn at random.")
-@click.option("--json", "json_path", type=FILE, help="Also write the figures here.")
+@click.option("--json", "json_path", type=_FIGURES, help="Also write the figures here.")
 @runtime_options
+@table_options("data")
 def main(bundle: Path, data: Path, foreign: tuple[Path, ...], json_path: Path | None, **options: Any) -> None:
     """Measure BUNDLE beside max-softmax on corrupted, foreign and adversarial images."""
     for folder in foreign:

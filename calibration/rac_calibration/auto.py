@@ -94,6 +94,7 @@ class AutoPolicy:
                 "policy": "auto",
                 "parts": {member.name: member.description for member in cascade.members},
                 "layers": [member.layer for member in cascade.members if member.layer],
+                "allowed_parts": [kind for kind in KINDS if kind in self.parts],
                 "guarantees": asdict(self.guarantees),
                 "no_decision_budget": 100 * certification.budget,
                 "certifying_images": pool.certifying_images,

@@ -7,7 +7,9 @@ import click
 
 from rac_calibration.policy_options import add_policy_options, auto_policy, build_policy, policy_named
 from rac_runtime import RacError
-from rac_runtime.commands import PATH, command, percent
+from rac_runtime.commands import PATH, command
+from rac_runtime.labelled.options import table_options
+from rac_runtime.quantities import percent
 from rac_runtime.storage import REPORT, check_replaceable
 from rac_runtime.summary import calibration_tables
 from rac_training.options import MODELS, PIXEL_OPTIONS, model_options
@@ -30,7 +32,12 @@ _INPUTS = [
 @click.option("-o", "--output", type=PATH, required=True, help="The run folder to write.")
 @model_options
 @click.option("--classes", help="Names in the model's order: with commas, or a file.  [default: sorted]")
-@click.option("--expect-accuracy", type=percent, help="Stop if the model scores clearly less, and only then.")
+@click.option(
+    "--expect-accuracy",
+    type=percent(doubtful_under=2, most=100),
+    help="In percent. Stop if the model scores clearly less, and only then.",
+)
+@table_options("data", "val")
 def main(output: Path, policy: str | None, **options: Any) -> None:
     """Add early exits and error detection to a trained model.
 
@@ -49,7 +56,10 @@ def main(output: Path, policy: str | None, **options: Any) -> None:
 
         built = build_policy(policy, settings)
         run = read_inputs(**{name: options[name] for name in _INPUTS}).write_run(built, output)
-    click.echo(f"Wrote {output}, with {output / REPORT}. On the {run.comparison.images} validation images:")
+    click.echo(
+        f"Wrote {output}, with {output / REPORT}. Both hold some of your photos. "
+        f"On the {run.comparison.images} validation images:"
+    )
     click.echo(f"\n{calibration_tables(run.manifest)}")
 
 
@@ -65,7 +75,10 @@ def _search_again(given: dict[str, Any]) -> "Run":
             f"--from reuses a run's model, images and training: drop --{idle[0].replace('_', '-')}"
         )
     run = Run.load(given["source"])
-    earlier = run.manifest.calibration.get("guarantees", {})
+    record = run.manifest.calibration
+    earlier = record.get("guarantees", {})
+    if "allowed_parts" in record:
+        earlier = earlier | {"parts": ",".join(record["allowed_parts"])}
     if given.keys() & {"abstain", "max_error"}:  # either replaces both
         earlier = earlier | {"abstain": None, "max_error": None}
     return retarget(run, auto_policy(earlier | given))

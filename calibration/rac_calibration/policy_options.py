@@ -5,23 +5,30 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from rac_runtime import RacError
-from rac_runtime.commands import PATH, choice, minutes, multiple, numbers, percent
+from rac_runtime.commands import PATH, choice, numbers
 from rac_runtime.costs import CostProfile
+from rac_runtime.quantities import minutes, multiple, percent
 
 if TYPE_CHECKING:
     from rac_calibration.auto import AutoPolicy
     from rac_calibration.policy import Policy
 
+# Each doubts the numbers that would make a likely target if they were fractions.
+_POINTS, _SMALL_SHARE, _LARGE_SHARE = (percent(doubtful_under=bound) for bound in (0.1, 0.5, 2))
 _TIME_BUDGET = click.Option(
     ["--time-budget"], type=minutes, help="For training, in minutes.  [default: 25; 15 up to 5,000 images]"
 )
 _OPTIONS = {
     "auto": [
-        click.Option(["--max-accuracy-drop"], type=percent, help="In points.  [default: 0.5]"),
+        click.Option(["--max-accuracy-drop"], type=_POINTS, help="In points.  [default: 0.5]"),
         click.Option(
-            ["--abstain"], type=percent, help="No-decision budget.  [default: the model's error, 10% at most]"
+            ["--abstain"],
+            type=_SMALL_SHARE,
+            help="No-decision budget, in percent.  [default: the model's error, 10 at most]",
         ),
-        click.Option(["--max-error"], type=percent, help="Among answers, in place of --abstain."),
+        click.Option(
+            ["--max-error"], type=_SMALL_SHARE, help="In percent of answers, in place of --abstain."
+        ),
         click.Option(
             ["--protect-class", "protect"],
             multiple=True,
@@ -44,14 +51,16 @@ _OPTIONS = {
         click.Option(
             ["--delta"], type=click.FloatRange(0, 1), help="Confidence threshold.  [default: chosen]"
         ),
-        click.Option(["--max-fnr"], type=percent, help="Target, in percent.  [default: 10]"),
-        click.Option(["--min-tnr"], type=percent, help="Target, in percent.  [default: 43]"),
-        click.Option(["--max-wrong"], type=percent, help="In percent of the whole model's.  [default: 67]"),
+        click.Option(["--max-fnr"], type=_SMALL_SHARE, help="Target, in percent.  [default: 10]"),
+        click.Option(["--min-tnr"], type=_LARGE_SHARE, help="Target, in percent.  [default: 43]"),
+        click.Option(
+            ["--max-wrong"], type=_LARGE_SHARE, help="In percent of the whole model's.  [default: 67]"
+        ),
     ],
     "compound": [
         click.Option(["--max-anchors"], type=click.IntRange(1), help="Weak classes to learn.  [default: 8]"),
         click.Option(
-            ["--theta"], type=percent, help="The confusion that makes a class support.  [default: 1.2%]"
+            ["--theta"], type=_SMALL_SHARE, help="The confusion that makes a class support.  [default: 1.2%]"
         ),
         click.Option(
             ["--unguarded"], is_flag=True, default=None, help="The published rule, which may lose accuracy."

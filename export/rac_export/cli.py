@@ -7,7 +7,9 @@ import click
 
 from rac_export.export import ENGINES, PRECISIONS, export
 from rac_runtime.bundle import DEFAULT_BATCH, MAX_BATCH
-from rac_runtime.commands import PATH, choice, command, megabytes
+from rac_runtime.commands import PATH, choice, command
+from rac_runtime.labelled.options import table_options
+from rac_runtime.quantities import megabytes
 
 
 @command
@@ -28,6 +30,7 @@ from rac_runtime.commands import PATH, choice, command, megabytes
 @click.option(
     "--workspace", "workspace_mb", type=megabytes, help="TensorRT's scratch memory: 256, 256M or 1G."
 )
+@table_options("validation")
 def main(source: Path, output: Path, **options: Any) -> None:
     """Export the run in SOURCE as a bundle, checked against PyTorch.
 

@@ -14,10 +14,13 @@ import click
 from rac_runtime.commands import PATH, command
 from rac_runtime.embedding import ABI
 from rac_runtime.errors import RacError
-from rac_runtime.storage import write_file
+from rac_runtime.storage import check_place, write_file
 
 _SOURCES = Path(__file__).parent / "c"
-_MARK = b"rac-edge"
+_HEADER, _LIBRARY = "include/rac.h", "lib/librac.so"
+_PKG_CONFIG_FILE, _CMAKE_FILE = "lib/pkgconfig/rac.pc", "lib/cmake/rac/rac-config.cmake"
+_MARK = b"The C API of rac-edge"
+_MARKS = {_HEADER: _MARK, _LIBRARY: b"rac-edge does not load", _PKG_CONFIG_FILE: _MARK, _CMAKE_FILE: _MARK}
 # Both find the library from their own place, so the folder may move.
 _PKG_CONFIG = """\
 prefix=${{pcfiledir}}/../..
@@ -47,19 +50,20 @@ def main(output: Path) -> None:
 
     CC and CFLAGS choose the compiler and its options.
     """
-    # A checkout on the path has metadata too, but no RECORD.
-    installed = max(distributions(name="rac-edge"), key=lambda found: bool(found.read_text("RECORD")))
-    files = {
-        "include/rac.h": (_SOURCES / "rac.h").read_bytes(),
-        "lib/librac.so": _compiled(Path(str(installed.locate_file(""))).resolve()),
-        "lib/pkgconfig/rac.pc": _PKG_CONFIG.format(version=installed.version).encode(),
-        "lib/cmake/rac/rac-config.cmake": _CMAKE.format(version=installed.version).encode(),
-    }
-    for path in map(output.joinpath, files):
-        if path.exists() and _MARK not in path.read_bytes():
+    for name, mark in _MARKS.items():
+        check_place(path := output / name)
+        if path.exists() and not (path.is_file() and mark in path.read_bytes()):
             raise RacError(
                 f"{path} exists and rac-build-c did not write it: choose another output, or remove it"
             )
+    # A checkout on the path has metadata too, but no RECORD.
+    installed = max(distributions(name="rac-edge"), key=lambda found: bool(found.read_text("RECORD")))
+    files = {
+        _HEADER: (_SOURCES / "rac.h").read_bytes(),
+        _LIBRARY: _compiled(Path(str(installed.locate_file(""))).resolve()),
+        _PKG_CONFIG_FILE: _PKG_CONFIG.format(version=installed.version).encode(),
+        _CMAKE_FILE: _CMAKE.format(version=installed.version).encode(),
+    }
     for name, content in files.items():
         write_file(output / name, content)
     prefix = shlex.quote(str(output.resolve()))

@@ -43,10 +43,16 @@ def _one_line_errors() -> Iterator[None]:
 class _Echo(logging.Handler):
     errors = 0
     """Faults that were reported and worked around."""
+    warned: set[str]
+    """A file that is read twice is remarked on once."""
 
     def emit(self, record: logging.LogRecord) -> None:
         is_error = record.levelno >= logging.ERROR
         self.errors += is_error
+        if record.levelno == logging.WARNING:
+            if record.getMessage() in self.warned:
+                return
+            self.warned.add(record.getMessage())
         click.echo("Error: " * is_error + printable(record.getMessage()), err=True)
 
 
@@ -59,6 +65,7 @@ class Command(click.Command):
             return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> None:
+        _TO_STDERR.warned = set()
         log.addHandler(_TO_STDERR)
         log.setLevel(logging.INFO)
         # Unwinding on SIGTERM, as on Ctrl-C, removes caches and drafts.
@@ -78,7 +85,8 @@ class Command(click.Command):
 
 def command(callback: Callable[..., None]) -> Command:
     settings = {"help_option_names": ["-h", "--help"], "show_default": True}
-    return click.command(cls=Command, context_settings=settings)(callback)
+    version = click.version_option(package_name="rac-edge", message="%(package)s %(version)s")
+    return version(click.command(cls=Command, context_settings=settings)(callback))
 
 
 def choice(*names: str) -> Any:
@@ -97,43 +105,12 @@ def numbers(kind: type[int] | type[float]) -> Callable[[str], tuple[Any, ...]]:
     return numbers
 
 
-def percent(text: str) -> float:
-    """`0.5`, `0,5` or `0.5%`."""
-    try:
-        return float(str(text).strip().removesuffix("%").replace(",", "."))
-    except ValueError:
-        raise ValueError(f"{text!r} is not a percentage") from None
-
-
-def multiple(text: str) -> float:
-    """`1.2`, `1,2` or `1.2x`."""
-    try:
-        return float(str(text).strip().lower().removesuffix("x").replace(",", "."))
-    except ValueError:
-        raise ValueError(f"{text!r} is not a multiple of the whole model's time, such as 1.2x") from None
-
-
-def minutes(text: str) -> float:
-    """`10`, `10m`, `90s` or `1.5h`."""
-    found = re.fullmatch(
-        r"(\d*[.,]?\d+) *(s|m|h|)(?:ecs?|econds?|ins?|inutes?|rs?|ours?)?", text.strip().lower()
-    )
-    if not found:
-        raise ValueError(f"{text!r} is not a time such as 10 (minutes), 90s or 2h")
-    return float(found[1].replace(",", ".")) * {"s": 1 / 60, "h": 60}.get(found[2], 1)
-
-
-def megabytes(text: str) -> int:
-    """`256`, `256M`, `256 MiB` or `1.5GB`, in units of 2^20 bytes."""
-    found = re.fullmatch(r"(\d*[.,]?\d+) *(?:(m|g)i?b?)?", str(text).strip().lower())
-    size = round(float(found[1].replace(",", ".")) * (1024 if found[2] == "g" else 1)) if found else 0
-    if not 1 <= size <= 1 << 20:
-        raise ValueError(f"{text!r} is not a size such as 256 (megabytes) or 1G")
-    return size
-
-
 def image_size(text: str) -> tuple[int, int]:
     sides = numbers(int)(text)
+    if re.fullmatch(r"\d,\d{3}", text.strip()):
+        raise ValueError(
+            f"the comma in {text!r} is ambiguous: write {text.replace(',', '')}, or HEIGHTxWIDTH"
+        )
     if len(sides) > 2:
         raise ValueError(f"{text!r} is neither SIDE nor HEIGHTxWIDTH")
     return sides[0], sides[-1]

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 import msgspec
 
@@ -131,10 +131,25 @@ class FolderDraft:
         _write_durably(self.path / INDEX, to_json(self._index))
 
 
+def check_place(path: Path) -> None:
+    """Refuses an output that could not be written, or that would become part of a run or bundle."""
+    parents = [folder for folder in path.resolve().parents if folder.exists()]
+    if parents and not (parents[0].is_dir() and os.access(parents[0], os.W_OK)):
+        raise RacError(f"{path} cannot be written: {parents[0]} is not a folder that you may write in")
+    for folder in parents:
+        try:
+            kind = stored_kind(folder)
+        except (RacError, OSError):
+            continue
+        if kind in get_args(Kind):
+            raise RacError(f"{path} would be inside the {kind} {folder}: choose an output outside it")
+
+
 def check_replaceable(path: Path, kind: Kind) -> None:
     """Refuses an output folder that holds anything we did not write."""
     if path.resolve() == Path.cwd() or os.path.ismount(path.resolve()):
         raise RacError(f"the folder {path} cannot be replaced: choose another output, such as {path / kind}")
+    check_place(path)
     if not path.exists() or (path.is_dir() and not any(path.iterdir())):
         return
     try:

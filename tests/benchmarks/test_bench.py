@@ -12,6 +12,8 @@ from rac_runtime.bundle import Bundle
 from rac_runtime.gpu.executor import SCHEDULES
 from tests.support import STORED, error_of, succeeds
 
+FIGURES = '{"speed_up": 2, "ours": {}, "whole": {}, "quality": {}}'
+
 
 @pytest.mark.parametrize("batch", [1, 48])
 def test_the_report_holds_both_contenders_and_the_bundle_s_decisions(bundle, data, expected, tmp_path, batch):
@@ -44,11 +46,11 @@ def test_bad_input_gets_one_line(bundle, data, tmp_path):
 @pytest.mark.no_gpu
 @pytest.mark.parametrize(("device", "cause"), [("cuda", "no CUDA GPU"), ("jetson", "not a Jetson")])
 def test_a_missing_device_keeps_the_earlier_figures(bundle, data, tmp_path, device, cause):
-    (tmp_path / "out.json").write_text("earlier")
+    (tmp_path / "out.json").write_text(FIGURES)
     assert cause in error_of(
         main, bundle, "--data", data / "test", "--device", device, "--json", tmp_path / "out.json"
     )
-    assert (tmp_path / "out.json").read_text() == "earlier"
+    assert (tmp_path / "out.json").read_text() == FIGURES
 
 
 def test_the_headline_is_against_the_fastest_peer_and_accuracy_against_fp32(data, tmp_path):

@@ -38,6 +38,8 @@ def test_the_figures_are_the_bundle_s_own_at_its_clean_thresholds(bundle, run_fo
     more = ["--foreign", tmp_path / "static", "--attack", run_folder, "--attacked-images", 40]
     text = succeeds(main, bundle, "--data", data / "test", *more, "--json", tmp_path / "out.json").stdout
     report = json.loads((tmp_path / "out.json").read_text())
+    again = error_of(main, bundle, "--data", tmp_path / "nowhere", "--json", tmp_path / "out.json")
+    assert "no file or folder" in again, "its own figures may be replaced"
 
     files, labels = zip(*labelled_files(data / "test"), strict=True)
     with Classifier(bundle) as ours, Classifier(bundle, whole=True) as whole:

@@ -4,14 +4,25 @@ from pathlib import Path
 from typing import Any
 
 import click
+import msgspec
+from msgspec import Struct
 
 from rac_benchmarks.papers.published import PAIRS
-from rac_benchmarks.papers.setups import as_published, read_setups
+from rac_benchmarks.papers.setups import Setup, as_published, read_setups
 from rac_benchmarks.papers.tables import TABLES, markdown
 from rac_runtime import RacError
 from rac_runtime.commands import FILE, PATH, choice, command
 from rac_runtime.errors import log
-from rac_runtime.storage import to_json, write_file
+from rac_runtime.outputs import OutputFile, json_of
+from rac_runtime.storage import check_place, to_json, write_file
+
+
+class _Row(Struct):
+    stand_in: str | None
+
+
+def _is_figures(content: bytes) -> bool:
+    return json_of(dict[str, _Row])(content) and msgspec.json.decode(content).keys() <= set(PAIRS)
 
 
 @command
@@ -23,7 +34,7 @@ from rac_runtime.storage import to_json, write_file
 @click.option("--models", type=PATH, help="Holds the files that it names.  [default: its folder]")
 @click.option("--epochs", type=click.IntRange(1), default=100, help="For the papers' trunks.")
 @click.option("--device", type=choice("cpu", "cuda"), default="cpu", help="On which trunks train.")
-@click.option("--json", "json_path", type=FILE, help="Also write the figures here.")
+@click.option("--json", "json_path", type=OutputFile(_is_figures), help="Also write the figures here.")
 def main(
     tables: tuple[str, ...],
     data: Path,
@@ -42,7 +53,11 @@ def main(
     chosen = [TABLES[name] for name in (TABLES if "all" in tables else tables)]
     rows = {pair for table in chosen for pair in table.pairs if pair in (only or PAIRS)}
     results: dict[str, Any] = {}
-    for setup in read_setups(trunks) if trunks else as_published(epochs):
+    setups = read_setups(trunks) if trunks else as_published(epochs)
+    for setup in setups:
+        if rows.intersection(setup.pairs):
+            _check_own(work / setup.name)
+    for setup in setups:
         if not (pairs := [pair for pair in setup.pairs if pair in rows]):
             continue
         if not (data / setup.data).is_dir():
@@ -57,3 +72,11 @@ def main(
     click.echo("\n".join(f"{table.title}\n\n{markdown(table.rows(results))}" for table in chosen))
     if json_path:
         write_file(json_path, to_json(results))
+
+
+def _check_own(folder: Path) -> None:
+    """A trunk's folder starts with a record of its settings, data and weights."""
+    check_place(record := folder / "origin.json")
+    is_ours = record.is_file() and json_of(tuple[Setup, str, str])(record.read_bytes())
+    if folder.exists() and any(folder.glob("[!.]*")) and not is_ours:
+        raise RacError(f"{folder} exists and rac-reproduce did not write it: choose another --work")
