@@ -10,7 +10,7 @@ from typing import Any
 
 import cv2
 
-from rac_runtime import Classifier
+from rac_runtime import Classifier, RacError
 
 
 def frames(path: str) -> Iterator[Any]:
@@ -27,7 +27,7 @@ def frames(path: str) -> Iterator[Any]:
 def main(bundle: str, path: str) -> None:
     with (
         Classifier(bundle) as classifier,
-        closing(classifier.stream(frames(path), format="bgr")) as decisions,
+        closing(classifier.stream(frames(path), format="bgr", prepared=False)) as decisions,
     ):
         for decision in decisions:
             answer = classifier.classes[decision.label] if decision.decided else "no decision"
@@ -41,4 +41,9 @@ def main(bundle: str, path: str) -> None:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    if len(sys.argv) != 3:
+        sys.exit("Usage: python video.py BUNDLE VIDEO")
+    try:
+        main(*sys.argv[1:])
+    except RacError as error:
+        sys.exit(f"Error: {error}")

@@ -294,3 +294,9 @@ def test_the_video_example(frames, tmp_path):
         [sys.executable, EXAMPLES / "video.py", BUNDLE, tmp_path / "video.avi"], text=True
     )
     assert [line.split("\t")[1] for line in output.splitlines()] == answers(frames)
+
+
+def test_the_video_example_says_how_it_is_used():
+    pytest.importorskip("cv2")
+    result = subprocess.run([sys.executable, EXAMPLES / "video.py"], capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (1, "Usage: python video.py BUNDLE VIDEO\n")
