@@ -51,12 +51,12 @@ def side_by_side(timer: Any, bundle: Path, frames: Pixels, format: str) -> dict[
         frames.shape[1] * 2 // 3 if format == "nv12" else frames.shape[1],
         None if format == "rgb" else format,
     )
-    classifier.classify(frames[:_TURN], format=named)
+    classifier.classify(frames[:_TURN], format=named, prepared=False)
 
     def from_python(rows: range) -> None:
         for row in rows:
             frame, began = frames[row], time.perf_counter()
-            classifier.classify(frame, format=named)
+            classifier.classify(frame, format=named, prepared=False)
             python[row] = time.perf_counter() - began
 
     def from_c(rows: range) -> None:
@@ -107,7 +107,7 @@ def main(bundle: Path, data: Path, large: Path, photos: Path) -> None:
             line = [host, mode, own, prefix / "images.rgb", *map(str, (side, *more))]
             return np.loadtxt(io.BytesIO(subprocess.check_output(line)), np.float32)
 
-        expected = np.column_stack(Result.join(list(map(classifier.classify, images))))
+        expected = np.column_stack(Result.join([classifier.classify(x, prepared=False) for x in images]))
         figures: dict[str, Any] = {
             "images": len(images),
             "identical": int((run_host("single", bundle, images.shape[1]) == expected).all(1).sum()),

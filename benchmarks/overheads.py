@@ -20,7 +20,7 @@ began = time.perf_counter()
 import numpy
 from rac_runtime import Classifier
 classifier = Classifier(sys.argv[1], threads=1, engine=sys.argv[2], thresholds=json.loads(sys.argv[4]))
-classifier.classify(numpy.load(sys.argv[1] + "/reference.npz")["images"][int(sys.argv[3])])
+classifier.classify(numpy.load(sys.argv[1] + "/reference.npz")["images"][int(sys.argv[3])], prepared=True)
 print(time.perf_counter() - began)
 """
 _CALLS = 20_000
@@ -46,7 +46,7 @@ def scheduler_microseconds(bundle: Path) -> float:
         classifier = Classifier(bundle, threads=1)
     image, began = Bundle(bundle).reference()[0][0], time.perf_counter()
     for _ in range(_CALLS):
-        classifier.classify(image)
+        classifier.classify(image, prepared=True)
     return 1e6 * (time.perf_counter() - began) / _CALLS / len(Bundle(bundle).manifest.plan.stages)
 
 

@@ -53,13 +53,13 @@ def point_quality(bundle: Path, test: Path) -> dict[str, Any]:
     manifest = Bundle(bundle).manifest
     images, labels = load_images(test, manifest)
     with Classifier(bundle, whole="fp32") as classifier:
-        whole = classifier.classify(images)
+        whole = classifier.classify(images, prepared=True)
     errors_by_confidence = (whole.label != labels)[whole.confidence.argsort()]
     figures = {}
     with Classifier(bundle) as classifier:
         for name, point in classifier.points.items():
             classifier.set_point(name)
-            result = classifier.classify(images)
+            result = classifier.classify(images, prepared=True)
             quality = compare(
                 result, whole, labels, manifest.plan.exit_ops(manifest.whole, point.thresholds), 0
             )

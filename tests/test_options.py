@@ -18,6 +18,7 @@ from rac_benchmarks.stress_cli import main as stress
 from rac_benchmarks.trace import ImageTrace, Span, chrome_trace
 from rac_calibration.cli import main as calibrate
 from rac_export.cli import main as export
+from rac_runtime import RacError
 from rac_runtime.build_c import main as build_c
 from rac_runtime.commands import PATH, command
 from rac_runtime.labelled import Table
@@ -89,6 +90,13 @@ def test_numbers_as_people_type_them(main, flag, text, value):
 def test_a_number_with_two_readings_is_refused(main, flag, text, advice):
     with pytest.raises(click.BadParameter, match=advice):
         parsed(main, flag, text)
+
+
+def test_calibrate_takes_no_fraction_for_an_expected_accuracy():
+    from rac_calibration.calibrate import calibrate
+
+    with pytest.raises(RacError, match="is in percent"):
+        calibrate(None, [], [], expected_accuracy=0.85)
 
 
 @given(st.integers(1, 1 << 20))

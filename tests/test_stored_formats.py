@@ -19,7 +19,7 @@ def test_stored_runs_and_bundles_still_give_their_decisions(name, tmp_path):
     export(stored / "run", tmp_path / "exported")
     for bundle in (stored / "bundle", tmp_path / "exported"):
         with Classifier(bundle) as classifier:
-            result = classifier.classify(images)
+            result = classifier.classify(images, prepared=True)
         if classifier.precision == "fp32":
             assert result.same_decision(expected).all()
             assert result.confidence == pytest.approx(expected.confidence, abs=1e-4)

@@ -77,7 +77,10 @@ def write_bundles(kit: Path, runs: Mapping[str, Run], test: Path, room: int) -> 
         images, decisions = pixels_of(shuffled_samples(unpacked, manifest, None), manifest), {}
         for policy, bundle in bundles.items():
             with Classifier(bundle) as cpu:
-                decisions |= {f"{policy}_{field}": v for field, v in cpu.classify(images)._asdict().items()}
+                decisions |= {
+                    f"{policy}_{field}": v
+                    for field, v in cpu.classify(images, prepared=True)._asdict().items()
+                }
         (kit / DECISIONS).write_bytes(pack_arrays(**decisions))
         chosen_for = Bundle(bundles["auto"]).manifest.calibration["cost_profile"]["target"]
     return {"images": len(images), "weights rounded to FP16": halve, "parts chosen for": chosen_for}

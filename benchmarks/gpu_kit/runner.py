@@ -27,7 +27,7 @@ from gpu_kit.archive import (
     write_results,
 )
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).resolve().parents[2]
 _SOURCES = ("runtime", "training", "calibration", "export", "benchmarks", ".")
 
 

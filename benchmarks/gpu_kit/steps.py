@@ -93,8 +93,8 @@ def decisions(bench: Bench) -> Findings:
     def compare(policy: str, schedule: str) -> Findings:
         expected = Result(*(cpu[f"{policy}_{field}"][: len(images)] for field in Result._fields))
         with Classifier(bench.bundle(policy), "cuda", max_batch=bench.batch, schedule=schedule) as gpu:
-            pooled = gpu.classify(images)
-            single = Result.join([gpu.classify(image) for image in images[:1000]])
+            pooled = gpu.classify(images, prepared=True)
+            single = Result.join([gpu.classify(image, prepared=True) for image in images[:1000]])
         for way, result in (("in batches", pooled), ("one by one", single)):
             same = result.same_decision(Result(*(column[: len(result.label)] for column in expected)))
             text = f"{same.sum()} of {len(same)} decisions {way} are the CPU's"
@@ -207,9 +207,9 @@ def exercise(bench: Bench) -> Findings:
     for schedule, policy in product(reversed(SCHEDULES), POLICIES):
         with Classifier(bench.bundle(policy), "cuda", max_batch=2, schedule=schedule) as gpu:
             gpu.time_stages(images[:2])  # also those that these images do not reach
-            gpu.classify(images)
+            gpu.classify(images, prepared=True)
             for image in images:
-                gpu.classify(image)
+                gpu.classify(image, prepared=True)
         yield Finding(None, f"{policy}, {schedule}: ran to its end")
 
 

@@ -82,11 +82,11 @@ def _time(images: Pixels, batch: int, first: bool) -> tuple[Result, list[float]]
         stages = len(_classifier.time_stages(images[:batch]))
         for count in {1, min(batch, 2)} if stages > 1 else ():
             _classifier.time_stages(images[:count])
-    _classifier.classify(images[:batch])  # another contender has just had the caches
+    _classifier.classify(images[:batch], prepared=True)  # another contender has just had the caches
     results, seconds = [], []
     for start in range(0, len(images), batch):
         began = time.perf_counter()
-        result = _classifier.classify(images[start : start + batch])
+        result = _classifier.classify(images[start : start + batch], prepared=True)
         seconds.append(time.perf_counter() - began)
         results.append(result)
     return Result.join(results), seconds
@@ -106,7 +106,7 @@ def _hold(images: Pixels) -> None:
 def _sustain(seconds: float) -> tuple[int, float]:
     began, count = time.perf_counter(), 0
     while (elapsed := time.perf_counter() - began) < seconds:
-        count += len(_classifier.classify(_held).label)
+        count += len(_classifier.classify(_held, prepared=True).label)
     return count, elapsed
 
 

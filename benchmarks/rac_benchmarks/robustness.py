@@ -79,7 +79,10 @@ def stress(
     with Classifier(bundle, **options) as ours, Classifier(bundle, whole="fp32", **same) as whole:
 
         def observe(batches: Iterable[tuple[Pixels, Labels]]) -> tuple[Result, Result, Labels]:
-            rows = [(ours.classify(images), whole.classify(images), labels) for images, labels in batches]
+            rows = [
+                (ours.classify(images, prepared=True), whole.classify(images, prepared=True), labels)
+                for images, labels in batches
+            ]
             own, plain, labels = zip(*rows, strict=True)
             return Result.join(own), Result.join(plain), np.concatenate(labels)
 
@@ -113,7 +116,7 @@ def stress(
             originals = pixels_of(chosen, manifest), labels[right][:attacked_images]
             informed = not manifest.plan.takes_shortcut(ours.thresholds)  # then no other part runs
             for name, examples in adversarial_examples(run, *originals, informed).items():
-                fooled = whole.classify(examples.images).label == examples.targets
+                fooled = whole.classify(examples.images, prepared=True).label == examples.targets
                 those = [(examples.images[fooled], examples.labels[fooled])]
                 caught = outcome(*observe(those)) if fooled.any() else None
                 report.attacks[name] = Attack(len(chosen), percent_of(fooled), examples.distortion, caught)

@@ -60,6 +60,8 @@ def calibrate(
     given, where a later call with the same model and images finds them. One call at a time may use it.
     `prepared` says whether images in memory are the model's input already, as for `Classifier.classify`.
     """
+    if expected_accuracy and not 1 <= expected_accuracy <= 100:  # a fraction would turn the checks off
+        raise RacError(f"the expected accuracy is in percent, from 1 to 100, or 0: not {expected_accuracy}")
     preprocessing = preprocessing or complete(carried_preprocessing(model))
     classes = list(map(as_text, classes)) if classes is not None else own_classes(training)
     if classes is None:

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
 
+import numpy as np
 from torch import nn
 
 from rac_calibration.capture import check_exportable
@@ -116,5 +117,5 @@ def _without_copies(
         for flags, cause in ((copies[rows], "are training images too"), (repeats[rows], "repeat others")):
             if flags.any():
                 log.warning("Left out %d %s images that %s", flags.sum(), name, cause)
-        kept.append(images[~(copies | repeats)[rows]])
+        kept.append(images[np.flatnonzero(~(copies | repeats)[rows]).tolist()])
     return kept[0], kept[1]

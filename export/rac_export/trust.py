@@ -1,6 +1,7 @@
 """Checks a bundle's engines where they will run, with no torch."""
 
 from collections.abc import Iterable
+from functools import partial
 
 import numpy as np
 
@@ -39,7 +40,7 @@ def verify_engines(bundle: Bundle, engine: str, on_gpu: bool, schedule: str | No
         for thresholds, expected in cases:
             for name, value in thresholds.items():
                 classifier.set_threshold(name, value)
-            classify, images = classifier.classify, reference.images
+            classify, images = partial(classifier.classify, prepared=True), reference.images
             for result in (classify(images), Result.join(list(map(classify, images)))):
                 check_decisions(result, expected, subject, "its own parts" if narrow else _STORED, narrow)
 

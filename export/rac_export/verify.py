@@ -23,7 +23,7 @@ def verify(run: Run, bundle: Path, images: Pixels, expected: Result) -> None:
     for plan in (run.manifest.plan, run.manifest.whole):
         _check_parts(run, Bundle(bundle), plan, images[: max(_PART_BATCHES)])
     with Classifier(bundle, max_batch=16) as classifier:
-        check_decisions(classifier.classify(images), expected, "ONNX Runtime")
+        check_decisions(classifier.classify(images, prepared=True), expected, "ONNX Runtime")
 
 
 def _check_parts(run: Run, bundle: Bundle, plan: Plan, images: Pixels) -> None:

@@ -19,7 +19,7 @@ import msgspec
 from rac_runtime.errors import RacError
 
 Kind = Literal["run", "bundle"]
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 INDEX = "index.json"
 REPORT = "report.html"
 """In a run, with no checksum: moving or changing it must not cost anyone their training."""

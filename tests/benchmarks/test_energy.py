@@ -143,3 +143,17 @@ def test_a_jetson_is_described_with_its_mode_and_clocks(tmp_path, monkeypatch):
         "cpu clock": "730 to 1510 MHz",
         "gpu clock": "fixed at 625 MHz",
     }
+
+
+@pytest.mark.parametrize(
+    ("files", "jetson"),
+    [
+        ({"proc/device-tree/compatible": "nvidia,p3768\0nvidia,tegra234"}, True),
+        ({"etc/nv_tegra_release": "# R36 (release), REVISION: 4.3"}, True),
+        ({"proc/device-tree/compatible": "raspberrypi,5-model-b"}, False),
+        ({}, False),
+    ],
+)
+def test_a_jetson_is_known_by_its_device_tree_or_its_release_file(tmp_path, files, jetson):
+    write(tmp_path, files)
+    assert machine.is_jetson(tmp_path) == jetson

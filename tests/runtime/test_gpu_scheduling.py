@@ -3,6 +3,7 @@
 import ctypes
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,6 +15,7 @@ from rac_runtime import Classifier, RacError, Result
 from rac_runtime.bundle import Bundle
 from rac_runtime.engines.base import Placement
 from rac_runtime.engines.onnxruntime import OnnxCudaEngine
+from rac_runtime.gpu import compiler
 from rac_runtime.gpu.device import CudaDevice
 from rac_runtime.gpu.executor import SCHEDULES
 from rac_runtime.gpu.lanes import assign_lanes
@@ -122,7 +124,7 @@ def test_only_parts_on_one_stream_share_activation_memory(simulation, bundle):
     assert scratch["bank0"] != scratch["segment1"] and scratch["bank1"] != scratch["segment2"]
 
 
-def test_the_fastest_schedule_that_works_is_taken(simulation, bundle, images, expected, monkeypatch):
+def test_the_fastest_schedule_that_works_is_taken(simulation, bundle, images, expected, monkeypatch, caplog):
     def schedule(**options):
         with simulated(bundle, max_batch=2, **options) as classifier:
             assert classifier.classify(images[:9]).same_decision(rows_of(expected, slice(9))).all()
@@ -133,6 +135,7 @@ def test_the_fastest_schedule_that_works_is_taken(simulation, bundle, images, ex
         assert schedule() == "conditional"
         driver.refusals = {"cuGraphAddNode": "NOT_SUPPORTED"}
         assert schedule() == "stages"
+        assert "Trying the stages schedule" in caplog.text and "cuGraphAddNode failed" in caplog.text
         with pytest.raises(RacError, match=r"conditional schedule is not possible.*NOT_SUPPORTED"):
             schedule(schedule="conditional")
         driver.refusals = {"cuGraphInstantiateWithFlags": "INVALID_VALUE"}
@@ -247,3 +250,21 @@ def test_onnx_runtime_may_not_fall_back_to_the_cpu(bundle, monkeypatch):
     stored = Bundle(bundle)
     with pytest.raises(RacError, match="could not start its CUDA provider"):
         OnnxCudaEngine(stored, stored.manifest.plan.parts[0], Placement(stream=1))
+
+
+@pytest.mark.parametrize("compiles", [True, False])
+def test_gates_are_kernels_of_their_own_unless_there_is_no_compiler(
+    simulation, bundle, images, expected, monkeypatch, caplog, compiles
+):
+    def refuse(*_):
+        raise RacError("NVRTC did not load")
+
+    if compiles and not find_spec("torch"):
+        pytest.skip("NVRTC comes with PyTorch")
+    monkeypatch.setattr(compiler, "_can_compile", compiler._can_compile.__wrapped__)
+    if not compiles:
+        monkeypatch.setattr(compiler, "machine_code", refuse)
+    with simulation.running() as driver, simulated(bundle, max_batch=4) as classifier:
+        assert classifier.classify(images[:50]).same_decision(rows_of(expected, slice(50))).all()
+    assert any(name == "gate0" for name, _ in driver.ran) != compiles
+    assert ("many launches in place of one, since NVRTC" in caplog.text) != compiles

@@ -23,7 +23,7 @@ from rac_runtime import Classifier
 from rac_runtime.bundle import Bundle
 from rac_runtime.errors import log
 from rac_runtime.folders import image_files
-from rac_runtime.images import ImageSource
+from rac_runtime.images import ImageSource, marked
 from rac_runtime.labelled import read_labelled
 from rac_runtime.quality import compare
 from rac_runtime.storage import to_json, write_file
@@ -99,7 +99,7 @@ def _foreign(data: Path) -> dict[str, Iterable[ImageSource]]:
     if "lsun" in found:
         found.pop("scenes", None)
     if (digits := data / "svhn" / "test_32x32.mat").is_file():
-        found["svhn"] = list(loadmat(digits)["X"].transpose(3, 0, 1, 2))
+        found["svhn"] = list(marked(loadmat(digits)["X"].transpose(3, 0, 1, 2), False))
     return found
 
 

@@ -3,6 +3,7 @@
 import hashlib
 from collections import Counter
 from functools import cached_property
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -33,11 +34,13 @@ class Subject:
         self._models, self._device, self._images = models, device, data / setup.data
         weights = (models / setup.trunk).read_bytes() if isinstance(setup.trunk, str) else b""
         settings = replace(setup, pairs=[], stand_in=None)  # labels change no figure
-        origin = to_json([settings, str(self._images.resolve()), hashlib.sha256(weights).hexdigest()])
+        digest = hashlib.sha256(version("rac-edge").encode() + weights).hexdigest()
+        origin = to_json([settings, str(self._images.resolve()), digest])
         record = self.work / "origin.json"
         if record.exists() and record.read_bytes() != origin and set(self.work.iterdir()) != {record}:
             raise RacError(
-                f"{self.work} holds work on other settings, weights or data: choose another --work"
+                f"{self.work} holds work on other settings, weights or data, or by another release: "
+                "choose another --work"
             )
         write_file(record, origin)
 
@@ -94,5 +97,7 @@ class Subject:
                     images.append(np.asarray(decode(image)) if isinstance(image, Path) else image)
                     labels.append(label)
                 seen[label] += 1
-            write_file(path, pack_arrays(images=images, labels=labels, classes=labelled.classes))
+            write_file(
+                path, pack_arrays(images=images, labels=labels, classes=labelled.classes, prepared=False)
+            )
         return path
