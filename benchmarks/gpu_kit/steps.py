@@ -1,6 +1,7 @@
 """The kit's steps. The runner starts this once for each, and keeps the files that it writes."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -182,8 +183,8 @@ def timeline(bench: Bench) -> Findings:
 
 def tests(bench: Bench) -> Findings:
     shutil.unpack_archive(bench.kit / FIXTURES, work := bench.scratch / "tests")
-    # The machine's own plugins are slow to load, and may not suit this pytest run.
-    options = ["-v", "--disable-plugin-autoload", "-p", "no:cacheprovider", "--tb=short", "--work", work]
+    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # the machine's own are slow, and may not suit ours
+    options = ["-v", "-p", "no:cacheprovider", "--tb=short", "--work", work]
     outcome, last = _watched([sys.executable, "-m", "pytest", *options, "tests/runtime/test_gpu.py"])
     yield Finding(outcome and " passed" in last, last)
 

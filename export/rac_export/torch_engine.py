@@ -46,6 +46,7 @@ class OnGpu:
     def __init__(self, stream: int) -> None:
         if not torch.cuda.is_available():
             raise RacError("no CUDA GPU is available to PyTorch")
+        torch.cuda.init()
         self._stream = torch.cuda.ExternalStream(stream, device=0)
         # A graph goes on using what was allocated while it was recorded, so nothing else may be given that.
         self._memory = torch.cuda.MemPool()

@@ -32,7 +32,7 @@ def test_the_memory_pool_is_entered_while_the_recorded_stream_is_not_current(mon
 
     for name in ("use_mem_pool", "stream"):
         monkeypatch.setattr(torch.cuda, name, noted(name))
-    for name in ("is_available", "ExternalStream", "MemPool"):
+    for name in ("is_available", "init", "ExternalStream", "MemPool"):
         monkeypatch.setattr(torch.cuda, name, lambda *_, **__: True)
     OnGpu(1).run(lambda: entered.append("work"))
     assert entered == ["use_mem_pool", "stream", "work"]
