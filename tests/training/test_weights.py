@@ -1,7 +1,9 @@
 import argparse
 import os
+import pickle
+import re
 from collections import deque
-from contextlib import suppress
+from copy import deepcopy
 from pathlib import Path
 from unittest import mock
 
@@ -9,11 +11,17 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+import torchvision
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch import nn
+from torch.nn.utils import prune
+from torch.optim.swa_utils import AveragedModel
 
 from rac_runtime import RacError
+from rac_training.pickles import read_pickled
 from rac_training.weights import load_weights
-from tests.models import SmallNet, scrambled
+from tests.models import Block, SmallNet, scrambled
 
 
 @pytest.fixture
@@ -25,16 +33,18 @@ def state():
 
 
 class AttributeDict(dict):
-    pass
+    class Nested:
+        pass
 
 
 ONE = torch.ones(1)
 SETTINGS = {
     "args": argparse.Namespace(lr=0.1, data=Path("photos")),
+    "spectrum": torch.ones(2, dtype=torch.complex64),
     "recent": deque([1.0]),
     "metric": np.float64(91.2),
     "history": np.arange(3),
-    "hyper_parameters": AttributeDict(epochs=3),
+    "hyper_parameters": AttributeDict(epochs=3, schedule=AttributeDict.Nested(), stages={"fit"}),
 }
 
 
@@ -49,6 +59,33 @@ def zeroed(state):
 def lightning(state):
     tensors = under("backbone._orig_mod.", state) | under("ema.module.", zeroed(state)) | {"loss.weight": ONE}
     return {"state_dict": tensors, "optimizer_states": [{"state": {0: {"exp_avg": ONE}}}], **SETTINGS}
+
+
+def module_with(state):
+    (model := SmallNet().half()).load_state_dict(state)
+    return model
+
+
+def counted(state):
+    """As thop and torchstat leave it."""
+    counters = {"total_ops": ONE.double(), "total_params": ONE.double(), "input_shape": torch.ones(3).int()}
+    layers = [name for name, _ in SmallNet().named_modules()]
+    return state | {f"{layer}.{name}".lstrip("."): t for layer in layers for name, t in counters.items()}
+
+
+def in_parts(state):
+    parts = {}
+    for name, tensor in state.items():
+        part, _, rest = name.partition(".")
+        parts.setdefault(part, {})[rest] = tensor
+    return parts
+
+
+WRAPPER = {
+    "mean": torch.ones(1, 3, 1, 1),
+    "criterion.weight": torch.ones(10),
+    "aux.weight": torch.ones(10, 8),
+}
 
 
 def save_as_on_a_gpu(state, path):
@@ -80,6 +117,24 @@ def save_as_on_a_gpu(state, path):
         ),
         ("epoch=3.ckpt", lambda s, p: torch.save(lightning(s), p)),
         ("gpu.pt", save_as_on_a_gpu),
+        ("safetensors.bin", safetensors.torch.save_file),
+        ("counted.pt", lambda s, p: torch.save(counted(s), p)),
+        ("parts.pt", lambda s, p: torch.save(in_parts(s) | {"epoch": ONE}, p)),
+        ("tuple.pt", lambda s, p: torch.save((3, s, {"state": {0: {"step": ONE}}}), p)),
+        ("wrapper.pt", lambda s, p: torch.save(under("net.", s) | WRAPPER, p)),
+        ("subclass.pt", lambda s, p: torch.save(s | WRAPPER, p)),
+        ("shadows.pt", lambda s, p: torch.save(s | {f"{k}_ema": v for k, v in zeroed(s).items()}, p)),
+        ("swa.pt", lambda s, p: torch.save(s | AveragedModel(module_with(zeroed(s))).state_dict(), p)),
+        ("cinema.pt", lambda s, p: torch.save({"swa": zeroed(s), "cinema": s}, p)),
+        ("twice.pt", lambda s, p: torch.save({"last": s, "best": deepcopy(s)}, p)),
+        ("new.pt", lambda s, p: torch.save(lightning(s), p, pickle_protocol=5)),
+        ("module.pt", lambda s, p: torch.save(nn.DataParallel(module_with(s)), p)),
+        ("old module.pt", lambda s, p: torch.save(module_with(s), p, _use_new_zipfile_serialization=False)),
+        ("best.pt", lambda s, p: torch.save({"ema": module_with(zeroed(s)), "model": module_with(s)}, p)),
+        ("learner.pkl", lambda s, p: torch.save(argparse.Namespace(model=module_with(s), **SETTINGS), p)),
+        ("untrained.pt", lambda s, p: torch.save({"model": SmallNet(), "trained": s}, p)),
+        ("fx.pt", lambda s, p: torch.save(torch.fx.symbolic_trace(module_with(s)), p)),
+        ("scripted.pt", lambda s, p: torch.jit.script(module_with(s)).save(p)),
     ],
 )
 def test_checkpoints_load_as_people_save_them(state, tmp_path, name, save):
@@ -93,7 +148,15 @@ def test_checkpoints_load_as_people_save_them(state, tmp_path, name, save):
     ("change", "cause"),
     [
         (lambda s: s.pop("grow.bias"), r"1 missing \(such as grow.bias\)"),
-        (lambda s: s.update(extra=torch.zeros(1)), "1 not in the model"),
+        (lambda s: s.update(under("blocks.2.", Block(16, 16).state_dict())), r"\(such as blocks.2.first"),
+        (lambda s: s.update({"blocks.0.first.0.bias": torch.ones(8)}), "1 not in the model"),
+        (lambda s: s.update({"blocks.0.gamma": ONE}), "1 not in the model"),
+        (lambda s: s.update({"grow2.weight": s["grow.weight"]}), "1 not in the model"),
+        (lambda s: s.update({"grow.lora_A": torch.ones(2, 16)}), "1 not in the model"),
+        (lambda s: s.update({"grow.mask": s["grow.weight"]}), "1 not in the model"),
+        (lambda s: s.update({"grow.weight_orig": s.pop("grow.weight")}), "1 missing"),
+        (lambda s: s.update({"grow.weight": s["grow.weight"].char()}), "quantised or sparse"),
+        (lambda s: s.update({"grow.weight": s["grow.weight"].to_sparse()}), "quantised or sparse"),
         (lambda s: s.update({"grow.bias": torch.zeros(3)}), r"grow.bias: \[3\] for \[8\]"),
         (lambda s: s.update({"head.1.bias": ONE.repeat(7)}), "are for 7 classes, and the model has 10"),
     ],
@@ -128,7 +191,7 @@ def test_a_layer_that_lightning_held_beside_the_model_is_not_dropped(state, tmp_
     torch.save(
         {"state_dict": under("model.", state) | {"probe.weight": torch.ones(2, 10)}}, tmp_path / "w.ckpt"
     )
-    with pytest.raises(RacError, match=r"1 not in the model \(such as probe.weight"):
+    with pytest.raises(RacError, match=r"probe\.weight takes the model's outputs further"):
         load_weights(SmallNet(), tmp_path / "w.ckpt")
 
 
@@ -145,12 +208,107 @@ class Calls:
 def test_pickled_code_never_runs(state, tmp_path, function, zipped):
     checkpoint = {"model": state, "hook": Calls(function, (tmp_path / "ran",))}
     torch.save(checkpoint, tmp_path / "w.pt", _use_new_zipfile_serialization=zipped)
-    with suppress(RacError):
-        load_weights(SmallNet(), tmp_path / "w.pt")
+    load_weights(SmallNet(), tmp_path / "w.pt")
     assert not (tmp_path / "ran").exists()
 
 
-def test_a_pickled_model_is_refused_with_the_way_to_save_it(tmp_path):
-    torch.save(nn.Sequential(nn.Linear(2, 2)), tmp_path / "w.pt")
-    with pytest.raises(RacError, match=r"save model.state_dict\(\)"):
-        load_weights(nn.Sequential(nn.Linear(2, 2)), tmp_path / "w.pt")
+def test_reading_imports_nothing(state, tmp_path, monkeypatch):
+    (tmp_path / "user_settings.py").write_text("raise SystemExit")
+    monkeypatch.syspath_prepend(tmp_path)
+    torch.save(
+        {"model": state, "args": argparse.Namespace()},
+        path := tmp_path / "w.pt",
+        _use_new_zipfile_serialization=False,
+    )
+    path.write_bytes(path.read_bytes().replace(b"argparse\n", b"user_settings\n"))
+    load_weights(SmallNet(), path)
+
+
+@settings(max_examples=25)
+@given(
+    st.sampled_from([torch.float64, torch.bfloat16, torch.float8_e4m3fn, torch.int16, torch.bool]),
+    st.lists(st.integers(0, 4), max_size=3),
+    st.integers(2, pickle.HIGHEST_PROTOCOL),
+    st.booleans(),
+)
+def test_views_of_any_type_are_read_as_they_were_saved(tmp_path_factory, dtype, shape, protocol, zipped):
+    whole = torch.randn(3, *shape, generator=torch.Generator().manual_seed(0)).to(dtype)
+    saved = {"whole": nn.Parameter(whole, False), "row": whole[1], "turned": whole[1:].transpose(0, -1)}
+    path = tmp_path_factory.mktemp("views") / "w.pt"
+    torch.save(saved, path, pickle_protocol=protocol, _use_new_zipfile_serialization=zipped)
+    torch.testing.assert_close(read_pickled(path).tensors, saved, atol=0, rtol=0)
+
+
+def test_a_changed_byte_is_noticed_where_the_file_has_checksums(state, tmp_path):
+    torch.save(state, path := tmp_path / "w.pt")
+    bias = state["grow.bias"].numpy().tobytes()
+    path.write_bytes(path.read_bytes().replace(bias, bias[::-1]))
+    with pytest.raises(RacError, match="CRC"):
+        load_weights(SmallNet(), path)
+    with torch.utils.serialization.config.patch({"save.compute_crc32": False}):
+        torch.save(state, path)
+    load_weights(SmallNet(), path)
+
+
+def pruned(model):
+    for layer in model.modules():
+        if isinstance(layer, nn.Conv2d):
+            prune.l1_unstructured(layer, "weight", 0.5)
+    prune.l1_unstructured(model.grow, "bias", 0.5)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("save", "build"),
+    [
+        (lambda model: model, SmallNet),
+        (lambda model: under("model.", model.state_dict()), SmallNet),
+        (lambda model: model.state_dict(), lambda: pruned(SmallNet())),
+        (
+            lambda model: {
+                name.removesuffix("_orig").replace("weight_mask", "mask"): tensor
+                for name, tensor in model.state_dict().items()
+            },
+            SmallNet,
+        ),
+    ],
+)
+def test_a_pruned_checkpoint_computes_what_the_pruned_model_did(tmp_path, save, build):
+    source, images = pruned(scrambled(SmallNet())), torch.randn(2, 3, 8, 8)
+    torch.save(save(source), tmp_path / "w.pt")
+    load_weights(model := build().eval(), tmp_path / "w.pt")
+    torch.testing.assert_close(model(images), source(images), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("build", "old", "new"),
+    [
+        (lambda: torchvision.models.DenseNet(4, (2, 1), 8), r"(layer\d\.(?:norm|conv))(\d)", r"\1.\2"),
+        (
+            lambda: torchvision.models.VisionTransformer(8, 4, 1, 1, 4, 4),
+            r"mlp\.(\d)",
+            lambda match: "mlp.linear_" + {"0": "1", "3": "2"}[match[1]],
+        ),
+        (lambda: torchvision.models.MNASNet(0.1, 2), "^", "module."),
+    ],
+)
+def test_torchvision_s_older_names_and_versioned_layers_load(tmp_path, build, old, new):
+    state = dict(build().state_dict())
+    torch.save(renamed := {re.sub(old, new, name): t for name, t in state.items()}, tmp_path / "w.pth")
+    assert renamed.keys() != state.keys()
+    load_weights(model := build(), tmp_path / "w.pth")
+    torch.testing.assert_close(dict(model.state_dict()), state, atol=0, rtol=0)
+
+
+def test_what_is_passed_over_is_reported_in_one_line(state, tmp_path, caplog):
+    torch.save({"state_dict": under("net.", state) | WRAPPER, "ema": state}, tmp_path / "w.pt")
+    load_weights(SmallNet(), tmp_path / "w.pt")
+    (line,) = caplog.messages
+    assert "from the key state_dict.net of" in line
+    assert line.endswith(f"1 in state_dict.criterion, 1 in state_dict.aux, {len(state)} in ema")
+
+
+def test_an_averaged_copy_that_differs_only_by_its_wrapper_can_be_chosen(state, tmp_path):
+    torch.save(zeroed(state) | under("module.", state), tmp_path / "w.pt")
+    load_weights(model := SmallNet(), tmp_path / "w.pt", "module")
+    assert torch.equal(model.grow.weight, state["grow.weight"].float())

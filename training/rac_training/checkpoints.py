@@ -1,128 +1,132 @@
-"""Finds a model's tensors in a checkpoint, wherever its writer put them, and runs no code from it."""
+"""Finds a model's tensors in a checkpoint, wherever its writer put them."""
 
-import pickle
 import re
-import zipfile
-from collections import OrderedDict
-from collections.abc import Collection, Iterator, Mapping
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 import safetensors.torch
 import torch
-from safetensors import SafetensorError
 from torch import Tensor
 
 from rac_runtime import RacError
-from rac_runtime.errors import log, summary
+from rac_runtime.errors import summary
+from rac_training.file_kinds import FileKind, kind_of
+from rac_training.pickles import Saved, State, read_pickled
 
-State = dict[str, Tensor]
+UNPRUNED = "_orig"
+"""What torch's pruning adds to a weight's name, when it puts a mask beside it."""
 _WRAPPERS = ("module", "_orig_mod")
-_COUNTERS = ("n_averaged",)
-_USUAL_KEYS = ("state_dict", "model_state_dict", "model", "net")
-_MAX_DEPTH = 4
+# torchvision still publishes DenseNet's and ViT's weights under these names.
+_OLD_NAMES = {
+    r"(denselayer\d+\.(?:norm|conv))\.(?=\d)": r"\1",
+    r"\bmlp\.linear_1\b": "mlp.0",
+    r"\bmlp\.linear_2\b": "mlp.3",
+}
+_USUAL_KEYS = ("", "state_dict", "model_state_dict", "model", "net")
+_AVERAGED = re.compile(r"(?<![a-z])(ema|swa|avg|averaged?|shadow)(?![a-z])|EMA|Ema|SWA")
 
 
-class _Inert:
-    """Stands in for a class or function that a checkpoint names, such as one of its settings."""
-
-    def __init__(self, *_: object) -> None: ...
-
-    def __setstate__(self, _: object) -> None: ...
-
-
-def _stand_in(name: str) -> type:
-    """The safe unpickler fills only plain containers, so a name that suggests one gets one."""
-    for pattern, container in ((r"dict$|config$|cfg", OrderedDict), (r"deque$|list$", list)):
-        if re.search(pattern, name.rpartition(".")[2].lower()) and "omegaconf" not in name:
-            return type("Container", (), {"__new__": lambda *_, container=container: container()})
-    return _Inert
-
-
-class _Place(NamedTuple):
+class Found(NamedTuple):
     key: str
     state: State
-    beside: list[str]
-    """Tensors of the same state_dict that lack the prefix, such as a loss's class weights."""
+    """What lies under the key, which may be more or less than the model wants."""
+    rest: State
+    """The checkpoint's other tensors."""
 
 
-def unwrapped(name: str) -> str:
-    return ".".join(word for word in name.split(".") if word not in _WRAPPERS)
+def plain_names(names: Iterable[str]) -> dict[str, str]:
+    """From each name without wrappers and in today's spelling, to the name as it was."""
+    names = list(names)
+    plain = {_plain(name): name for name in sorted(names, key=len, reverse=True)}
+    # Two that differ only by a wrapper are two tensors, such as a weight and its average.
+    return {_plain(name) if plain[_plain(name)] == name else name: name for name in names}
 
 
-def read_state(path: Path, wanted: Collection[str], key: str | None = None) -> State:
-    """The tensors under `key`, or else at the place that has most of the `wanted` names."""
-    found = [place for at, state in _state_dicts(_load(path)) for place in _places(at, state, wanted)]
-    if not found:
-        raise RacError(f"{path} holds no state_dict: if it is a pickled model, save model.state_dict()")
-    most = max(len(place.state.keys() & wanted) for place in found)
-    best = sorted((place for place in found if len(place.state.keys() & wanted) == most), key=_rank)
-    keys = ", ".join(place.key or "." for place in best)
-    if key is not None:
-        best = [place for place in best if place.key == unwrapped(key).strip(".")]
-        if not best:
-            raise RacError(f"{path} has no weights under the key {key}, but under {keys}")
-    elif most and len(best) > 1:
-        if _rank(best[0]) == _rank(best[1]):
+def is_averaged(name: str) -> bool:
+    return bool(_AVERAGED.search(name))
+
+
+def find_state(path: Path, wanted: Mapping[str, Tensor], key: str | None = None) -> Found:
+    """The tensors under `key`, or else at the place that has most of those `wanted`."""
+    saved = _read(path)
+    tensors = {plain: saved.tensors[name] for plain, name in plain_names(saved.tensors).items()}
+    if not tensors:
+        frozen = ": a frozen TorchScript file hides them" * (kind_of(path) is FileKind.TORCHSCRIPT)
+        raise RacError(f"{path} holds no named weights{frozen}. Save model.state_dict()")
+    places = _best_places(tensors, wanted)
+    keys = ", ".join(_as_key(place) for place in places)
+    if key is None:
+        place = _usual_place(places, tensors, tuple(map(_plain, saved.modules)))
+        if place is None:
             raise RacError(f"{path} has several sets of weights: give --weights-key, as one of {keys}")
-        log.info("Of the weights under %s, the first are used; --weights-key takes others", keys)
-    if beside := best[0].beside:
-        log.info("%d tensors of %s lie outside the model, such as %s", len(beside), path, beside[0])
-    return best[0].state
+    else:
+        spellings = (key.strip(".") or ".", _plain(key).strip("."))
+        place = next((p for spelling in spellings for p in places if _as_key(p) == spelling), None)
+        if place is None:
+            raise RacError(f"{path} has no weights under the key {key}, but under {keys}")
+    others = tuple(other for other in places if not place.startswith(other))
+    own = {name for name in tensors if name.startswith(place) and not name.startswith(others)}
+    state = {name.removeprefix(place): tensor for name, tensor in tensors.items() if name in own}
+    return Found(place.removesuffix("."), state, {n: t for n, t in tensors.items() if n not in own})
 
 
-def _rank(place: _Place) -> tuple[bool, int]:
-    last = place.key.rpartition(".")[2] or _USUAL_KEYS[0]
-    return "ema" in place.key.lower(), (*_USUAL_KEYS, last).index(last)
-
-
-def _load(path: Path) -> object:
+def _read(path: Path) -> Saved:
+    kind = kind_of(path)
+    if kind is FileKind.EXPORTED:
+        raise RacError(f"{path} is {kind.value}, with its own weights: give it as --model")
+    if kind is FileKind.ONNX:
+        raise RacError(f"{path} is {kind.value}: give the PyTorch weights that it was made from")
+    refusal = f"{path} is not a safetensors file or a saved state_dict"
+    if kind is None:
+        raise RacError(f"{refusal}: it is damaged, or of another kind")
     try:
-        if path.suffix.lower() == ".safetensors":
-            return safetensors.torch.load_file(path)
-        return _without_code(path)
-    except (FileNotFoundError, PermissionError):
-        raise
-    except Exception as error:  # the unpickler raises whatever a damaged file leads it to
-        cause = summary(error)
-        if not isinstance(error, SafetensorError):
-            cause = "it is damaged, or its pickled code cannot be skipped: save the state_dict() alone"
-        raise RacError(f"{path} is not a safetensors file or a saved state_dict: {cause}") from error
+        if kind is FileKind.SAFETENSORS:
+            return Saved(safetensors.torch.load_file(path))
+        return read_pickled(path)
+    except Exception as error:  # a reader raises whatever a damaged file leads it to
+        raise RacError(f"{refusal}: {summary(error)}") from error
 
 
-def _without_code(path: Path) -> object:
-    """A file from before PyTorch 1.6 cannot be listed, so the unpickler names what it lacks, one by one."""
-    names = torch.serialization.get_unsafe_globals_in_checkpoint(path) if zipfile.is_zipfile(path) else []
-    stand_ins = {name: _stand_in(name) for name in names}
-    while True:
-        try:
-            with torch.serialization.safe_globals([(kind, name) for name, kind in stand_ins.items()]):
-                return torch.load(path, map_location="cpu", weights_only=True)
-        except pickle.UnpicklingError as error:
-            lacked = re.search(r"GLOBAL (\S+) was not an allowed", str(error))
-            if not lacked or lacked[1] in stand_ins:
-                raise
-            stand_ins[lacked[1]] = _stand_in(lacked[1])
+def _plain(name: str) -> str:
+    name = ".".join(word for word in name.split(".") if word not in _WRAPPERS)
+    for old, new in _OLD_NAMES.items():
+        name = re.sub(old, new, name)
+    return name
 
 
-def _state_dicts(value: object, at: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], State]]:
-    if isinstance(value, Mapping) and len(at) < _MAX_DEPTH:
-        tensors = {unwrapped(str(name)): item for name, item in value.items() if isinstance(item, Tensor)}
-        if tensors:
-            yield at, tensors
-        for name, item in value.items():
-            yield from _state_dicts(item, (*at, str(name)))
+def _as_key(place: str) -> str:
+    return place.removesuffix(".") or "."
 
 
-def _places(at: tuple[str, ...], state: State, wanted: Collection[str]) -> Iterator[_Place]:
-    """Lightning puts the model's attribute name before every key, and may hold an averaged copy beside it."""
-    longest = max(wanted, key=len, default="")
-    prefixes = [name.removesuffix(longest) for name in state if f".{name}".endswith(f".{longest}")] or [""]
-    for prefix in prefixes:
-        others = tuple(other for other in prefixes if not prefix.startswith(other))
-        rest = {name: t for name, t in state.items() if not name.startswith(others) and name not in _COUNTERS}
-        # A layer outside the prefix is a part of the model that was saved, so it must not pass unnoticed.
-        own = {n.removeprefix(prefix): t for n, t in rest.items() if n.startswith(prefix) or t.ndim > 1}
-        beside = [name for name in rest if name.removeprefix(prefix) not in own]
-        own = {name: tensor for name, tensor in own.items() if name not in _COUNTERS}
-        yield _Place(unwrapped(".".join((*at, prefix))).strip("."), own, beside)
+def _best_places(tensors: State, wanted: Mapping[str, Tensor]) -> list[str]:
+    """The prefixes behind which most of the wanted names are, and of those, most in the wanted shape."""
+    shapes = {name.removesuffix(UNPRUNED): tensor.shape[1:] for name, tensor in wanted.items()}
+    names, fits = Counter[str](), Counter[str]()
+    for name, tensor in {name.removesuffix(UNPRUNED): t for name, t in tensors.items()}.items():
+        for start in (0, *(dot.end() for dot in re.finditer(r"\.", name))):
+            if name[start:] in shapes:
+                names[name[:start]] += 1
+                fits[name[:start]] += shapes[name[start:]] == tensor.shape[1:]
+    most = max(((names[place], fits[place]) for place in names), default=None)
+    return [place for place in names if (names[place], fits[place]) == most] or [""]
+
+
+def _usual_place(places: Collection[str], tensors: State, modules: tuple[str, ...]) -> str | None:
+    """A plain set goes before an averaged one, a state_dict before a pickled module, and then usual keys."""
+    places = [place for place in places if not is_averaged(place)] or places
+    places = [place for place in places if not place.startswith(modules)] or places
+    depth = 0
+    while len(places) > 1:
+        words = {place: place.split(".")[depth] for place in places}
+        usual = next((word for word in _USUAL_KEYS if word in words.values()), None)
+        if usual is not None:
+            places = [place for place in places if words[place] == usual]
+        elif len(set(words.values())) > 1:
+            break
+        depth += 1
+    first, *others = places
+    own = {name.removeprefix(first): tensor for name, tensor in tensors.items() if name.startswith(first)}
+    copies = all(p + n in tensors and torch.equal(t, tensors[p + n]) for p in others for n, t in own.items())
+    return first if copies else None
