@@ -4,6 +4,7 @@ import inspect
 import logging
 import math
 import operator
+import re
 import sysconfig
 import traceback
 import warnings
@@ -19,6 +20,7 @@ import msgspec
 import torch
 from torch import Tensor, fx, nn
 
+from rac_calibration.adaptive_pools import with_fixed_windows
 from rac_calibration.graph import BatchSize, Graph, Named, Node, Ref, Structure
 from rac_runtime import RacError
 from rac_runtime.errors import require, summary
@@ -34,6 +36,11 @@ _KNOWN_TO_EXPORT = frozenset(
 _COPIES = ("clone", "alias", "detach", "lift_fresh_copy")
 _RESHAPES = ("view", "_unsafe_view", "reshape", "squeeze")  # squeeze() would also drop a batch of one
 _PLACEMENT = ("device", "layout", "pin_memory", "memory_format", "non_blocking")
+_NESTED = {
+    "cond": "torch.cond branches on the data; compute both sides, and choose with torch.where",
+    "wrap_with_set_grad_enabled": "it switches autograd inside forward",
+    "wrap_with_autocast": "it switches autocast inside forward",
+}
 
 
 @contextmanager
@@ -70,27 +77,32 @@ def capture(module: nn.Module, inputs: dict[str, TensorSpec | None], outputs: Se
             # With no decompositions, this only rewrites in-place operations.
             functional = program.run_decompositions({}).module()
     except Exception as error:  # the user's code may raise anything
+        culprit = _culprit(traceback.extract_tb(error.__traceback__))
         raise RacError(
-            f"torch.export cannot capture the model with a variable batch{_culprit(error)}: {summary(error)}"
+            f"torch.export cannot capture the model with a variable batch{culprit}: {summary(error)}"
         ) from error
-    try:
-        return fold_batch_norms(_Converter(functional, list(inputs), outputs).graph(specs))
-    except ValueError as error:
-        raise RacError(f"the model cannot be captured: {error}") from error
+    return fold_batch_norms(_Converter(functional, list(inputs), outputs).graph(specs))
 
 
-def _culprit(error: BaseException) -> str:
+def _culprit(stack: Sequence[traceback.FrameSummary]) -> str:
     """The innermost line that is the model's own."""
     others = (Path(torch.__file__).parent, Path(sysconfig.get_path("stdlib")) / "contextlib.py")
-    frames = takewhile(
-        lambda frame: frame.filename != inspect.getfile(Scores),
-        reversed(traceback.extract_tb(error.__traceback__)),
-    )
-    for frame in frames:
+    for frame in takewhile(lambda frame: frame.filename != inspect.getfile(Scores), reversed(stack)):
         path = Path(frame.filename)
-        if frame.line and frame.filename != __file__ and not any(map(path.is_relative_to, others)):
+        generated = frame.filename.startswith("<eval_with_key>")
+        if (
+            frame.line
+            and frame.filename != __file__
+            and not generated
+            and not any(map(path.is_relative_to, others))
+        ):
             return f", at `{frame.line}` ({path.name}, line {frame.lineno})"
     return ""
+
+
+def _stack_of(node: fx.Node) -> list[traceback.FrameSummary]:
+    frames = re.findall(r'File "(.+)", line (\d+), in (.+)\n(.*)', node.meta.get("stack_trace") or "")
+    return [traceback.FrameSummary(file, int(number), name, line=line) for file, number, name, line in frames]
 
 
 def onnx_program(graph: Graph, subject: str) -> torch.onnx.ONNXProgram:
@@ -100,7 +112,7 @@ def onnx_program(graph: Graph, subject: str) -> torch.onnx.ONNXProgram:
     try:
         with quiet_tracing():
             program = torch.onnx.export(
-                trace(graph, graph.example_inputs(2), batched),
+                trace(with_fixed_windows(graph), graph.example_inputs(2), batched),
                 input_names=structure.inputs,
                 output_names=structure.outputs,
                 opset_version=OPSET,
@@ -135,13 +147,10 @@ class _Converter:
         results = map(self._original, module.graph.output_node().all_input_nodes)
         self._names |= dict(zip(results, outputs, strict=True))
         for node in module.graph.nodes:
-            if node.op == "get_attr":
-                tensor = operator.attrgetter(node.target)(module)
-                if not isinstance(tensor, Tensor):
-                    raise ValueError("it has control flow, or switches autograd or autocast, inside forward")
-                self._constants[self._name(node)] = tensor.detach()
-            elif node.op == "call_function" and isinstance(node.meta.get("val"), Tensor):
-                self._convert(node)
+            try:
+                self._take(node, module)
+            except ValueError as error:
+                raise RacError(f"the model cannot be captured{_culprit(_stack_of(node))}: {error}") from error
 
     def graph(self, input_specs: dict[str, TensorSpec]) -> Graph:
         needed, nodes = set(self._outputs), []
@@ -151,6 +160,15 @@ class _Converter:
                 needed.update(node.refs)
         specs = input_specs | {name: spec for name, spec in self._specs.items() if name in needed}
         return Graph(Structure(self._inputs, nodes[::-1], self._outputs, specs), self._constants)
+
+    def _take(self, node: fx.Node, module: fx.GraphModule) -> None:
+        if node.op == "get_attr":
+            if isinstance(tensor := operator.attrgetter(str(node.target))(module), Tensor):
+                self._constants[self._name(node)] = tensor.detach()
+        elif isinstance(node.target, torch._ops.HigherOrderOperator):
+            raise ValueError(_NESTED.get(kind := node.target.name(), f"it has control flow ({kind})"))
+        elif node.op == "call_function" and isinstance(node.meta.get("val"), Tensor):
+            self._convert(node)
 
     def _convert(self, traced: fx.Node) -> None:
         if self._original(traced) is not traced:

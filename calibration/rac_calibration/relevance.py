@@ -23,7 +23,7 @@ _ARITHMETIC = frozenset({"add", "sub", "mul", "div"})
 # Each output is one input, which takes all of its relevance.
 _ROUTING = frozenset(
     "cat max_pool2d adaptive_max_pool2d pad constant_pad_nd slice select split split_with_sizes "
-    "amax max upsample_nearest2d reshape permute transpose unsqueeze".split()
+    "index_select amax max upsample_nearest2d reshape permute transpose unsqueeze".split()
 )
 # Each output is a sum, whose terms share its relevance in proportion.
 _SUMMING = frozenset({"add", "sub", "avg_pool2d", "adaptive_avg_pool2d", "mean", "sum"})

@@ -112,14 +112,10 @@ def capture_trunk(model: nn.Module, preprocessing: Preprocessing, class_count: i
             "the captured graph disagrees with the model: forward must be deterministic in eval mode"
         )
     plain = _ending_in_logits(graph)
-    if (
-        plain is graph and network.gives_probabilities()
-    ):  # made in some other way, such as a mean of softmaxes
-        graph = capture(
-            nn.Sequential(network, _Logits()), {IMAGES: graph.structure.specs[IMAGES]}, ["logits"]
-        )
-        return Trunk(guarded(graph))
-    return Trunk(guarded(_with_two_logits(plain)))
+    if plain is graph and network.gives_probabilities():  # made in another way, such as a mean of softmaxes
+        inputs: dict[str, TensorSpec | None] = {IMAGES: graph.structure.specs[IMAGES]}
+        plain = capture(nn.Sequential(network, _Logits()), inputs, ["logits"])
+    return Trunk(guarded(_with_a_logit_per_class(plain, network.class_outputs)))
 
 
 class _Logits(nn.Module):
@@ -141,17 +137,23 @@ def float_copy(model: nn.Module) -> nn.Module:
     return deepcopy(model, computed).cpu().float()
 
 
-def _with_two_logits(graph: Graph) -> Graph:
-    """Where a binary model gives one."""
+def _with_a_logit_per_class(graph: Graph, class_outputs: list[int]) -> Graph:
+    """Where a binary model gives one, or a model has spare outputs."""
     structure, (output,) = graph.structure, graph.structure.outputs
-    if structure.specs[output].shape != (1,):
+    (width,) = structure.specs[output].shape
+    if width == len(class_outputs):
         return graph
     *nodes, last = graph.nodes
-    one = msgspec.structs.replace(last, name="one_logit")
-    nodes += [one, Node(output, "mul.Tensor", [Ref(one.name), Ref("two_from_one")])]
-    specs = structure.specs | {one.name: structure.specs[output], output: TensorSpec((2,))}
-    constants = graph.constants | {"two_from_one": torch.tensor(TWO_FROM_ONE)}
-    return Graph(msgspec.structs.replace(structure, nodes=nodes, specs=specs), constants)
+    own = msgspec.structs.replace(last, name="own_logits")
+    if width == 1:
+        constant = torch.tensor(TWO_FROM_ONE)
+        step = Node(output, "mul.Tensor", [Ref(own.name), Ref("to_classes")])
+    else:
+        constant = torch.tensor(class_outputs)
+        step = Node(output, "index_select.default", [Ref(own.name), 1, Ref("to_classes")])
+    specs = structure.specs | {own.name: structure.specs[output], output: TensorSpec((len(class_outputs),))}
+    structure = msgspec.structs.replace(structure, nodes=[*nodes, own, step], specs=specs)
+    return Graph(structure, graph.constants | {"to_classes": constant})
 
 
 def _only_reshapes(graph: Graph, node: Node) -> bool:

@@ -2,6 +2,7 @@
 
 from collections import namedtuple
 
+import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,9 +10,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
+from rac_calibration.adaptive_pools import with_fixed_windows
 from rac_calibration.capture import check_exportable
+from rac_calibration.graph import Graph, Node, Ref, Structure
 from rac_calibration.relevance import propagate
+from rac_export.onnx_parts import to_onnx
 from rac_runtime import RacError
+from rac_runtime.plan import TensorSpec
 from rac_training.normalise import Normalise
 from tests.models import PIXELS, SmallNet, random_images, scrambled, trunk_of
 
@@ -42,6 +47,7 @@ class Returning(nn.Module):
         lambda logits, features, maps: (features, logits),
         lambda logits, features, maps: [logits, [maps], None],
         lambda logits, features, maps: Outputs(logits, -logits),
+        lambda logits, features, maps: namedtuple("AuxFirst", "aux logits")(-logits, logits),
         lambda logits, features, maps: {"probs": logits.softmax(1), "Logits": logits, "loss": None},
         lambda logits, features, maps: {"embedding": features, "prediction": logits[..., None, None]},
     ],
@@ -87,6 +93,23 @@ def test_an_operation_with_no_onnx_form_is_named_before_any_training():
     trunk = trunk_of(Returning(lambda logits, *_: torch.special.i0e(logits)))
     with pytest.raises(RacError, match=r"cannot be written as ONNX.*i0e"):
         check_exportable(trunk.graph)
+
+
+@given(st.lists(st.tuples(st.integers(1, 12), st.integers(1, 9)), min_size=1, max_size=3))
+def test_fixed_windows_pool_as_adaptive_ones_do_on_any_grid(axes):
+    sizes, cells = zip(*axes, strict=True)
+    pool = Node("pooled", f"adaptive_max_pool{len(axes)}d.default", [Ref("maps"), list(cells)], item=0)
+    graph = Graph(Structure(["maps"], [pool], ["pooled"], {"maps": TensorSpec((2, *sizes))}), {})
+    maps = torch.randn(3, 2, *sizes, generator=torch.Generator().manual_seed(0))
+    assert torch.equal(with_fixed_windows(graph)(maps)[0], graph(maps)[0])
+
+
+def test_pooling_to_grids_that_do_not_divide_is_written_as_onnx():
+    pools = nn.AdaptiveMaxPool2d((4, 7)), nn.AdaptiveAvgPool2d(3), nn.Flatten(2), nn.AdaptiveMaxPool1d(5)
+    model, images = nn.Sequential(nn.Conv2d(3, 2, 3), *pools, nn.Flatten()), random_images(3)
+    session = onnxruntime.InferenceSession(to_onnx("whole", trunk_of(model).graph).SerializeToString())
+    (logits,) = session.run(None, {"images": images.numpy()})
+    torch.testing.assert_close(torch.from_numpy(logits), model(Normalise(PIXELS)(images)))
 
 
 class Gated(nn.Module):

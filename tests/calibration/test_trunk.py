@@ -12,6 +12,7 @@ from rac_calibration.relevance import propagate
 from rac_runtime import Preprocessing, RacError
 from rac_training.architectures import ARCHITECTURES
 from rac_training.normalise import Normalise
+from rac_training.scores import WithSpareOutputs
 from tests.models import PIXELS, SmallNet, random_images, scrambled, trunk_of
 
 
@@ -66,6 +67,16 @@ def test_macs_by_hand_and_a_final_softmax_is_dropped():
     assert trunk.macs == 6 * 6 * 4 * 27 + 144 * 10
     images = random_images(2)
     torch.testing.assert_close(trunk.graph(images)[0], layers(Normalise(PIXELS)(images)))
+
+
+@pytest.mark.parametrize("ending", [nn.Identity(), nn.Softmax(1)])
+@pytest.mark.parametrize("is_class", [None, [False, True, False, True, True]])
+def test_spare_outputs_are_cut_from_the_logits(ending, is_class):
+    layers, images = Headed(lambda x: x.mean((2, 3))), random_images(2)
+    model = nn.Sequential(layers, ending)
+    trunk = trunk_of(WithSpareOutputs(model, is_class) if is_class else model, 3)
+    expected = layers(Normalise(PIXELS)(images))[:, [1, 3, 4] if is_class else [0, 1, 2]]
+    torch.testing.assert_close(Graph.from_files(trunk.graph.to_files())(images)[0], expected)
 
 
 def test_a_stored_graph_computes_the_same(trunk):
@@ -124,6 +135,12 @@ class Branching(SmallNet):
         return super().forward(x if x.sum() > 0 else -x)
 
 
+class Conditional(nn.Module):
+    def forward(self, x):
+        x = torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
+        return x.flatten(1)[:, :10]
+
+
 class Random(SmallNet):
     def forward(self, x):
         return nn.functional.dropout(super().forward(x))
@@ -138,7 +155,9 @@ class Random(SmallNet):
         (lambda: Headed(lambda x: {"a": x.mean((2, 3)), "b": x.sum((2, 3))}), 10, "could be a or b"),
         (lambda: Headed(lambda x: x), 10, "a row of class scores for each image"),
         (Random, 10, "deterministic"),
-        (SmallNet, 7, "there are 7 classes"),
+        (SmallNet, 11, "there are 11 classes"),
+        (lambda: Headed(lambda x: (x.flatten(1), x.mean((2, 3)))), 3, "160 and 10 scores"),
+        (Conditional, 10, r"at `x = torch.cond\(.*` \(test_trunk.py, line \d+\): .*torch.where"),
         (lambda: nn.Conv2d(1, 10, 8), 10, "fails on 3x8x8 images"),
     ],
 )

@@ -1,6 +1,6 @@
 """A model's class scores, among whatever else it returns."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -15,11 +15,24 @@ _LEAST_PROBABILITY = 1e-7
 _KEYS = ("logits", "logit", "scores", "out", "output", "outputs")
 
 
+class WithSpareOutputs(nn.Module):
+    """A model, and for each of its first outputs whether it stands for a class."""
+
+    def __init__(self, model: nn.Module, is_class: Sequence[bool]) -> None:
+        super().__init__()
+        self.model, self.is_class = model, list(is_class)
+
+
 class Scores(nn.Module):
-    """From uint8 images to [images, outputs]. With no `class_count`, any number of outputs will do."""
+    """From uint8 images to [images, outputs], spare ones too. With no `class_count`, any number will do."""
 
     def __init__(self, model: nn.Module, preprocessing: Preprocessing, class_count: int | None) -> None:
         super().__init__()
+        self.class_outputs = list(range(class_count or 0))
+        """The output that stands for each class."""
+        if isinstance(model, WithSpareOutputs):
+            self.class_outputs = [output for output, flag in enumerate(model.is_class) if flag]
+            class_count, model = len(model.is_class), model.model
         self.normalise, self.model = Normalise(preprocessing), model
         self._preprocessing, self._class_count = preprocessing, class_count
 
@@ -35,6 +48,9 @@ class Scores(nn.Module):
         widths = {key: value.shape[1] if value.ndim > 1 else 1 for key, value in outputs.items()}
         fitting = [key for key, width in widths.items() if self._class_count in (None, width)]
         fitting = fitting or [key for key, width in widths.items() if (width, self._class_count) == (1, 2)]
+        if not fitting:  # spare outputs, where the wider tensor cannot be the model's features
+            sure = [key for key in widths if key in _KEYS or len(set(widths.values())) == 1]
+            fitting = [key for key in sure if widths[key] > (self._class_count or 0)]
         if not fitting:
             given = " and ".join(map(str, widths.values()))
             raise RacError(
@@ -93,6 +109,8 @@ def _tensors(returned: object) -> dict[str, Tensor]:
     items = enumerate(returned) if isinstance(returned, tuple | list) else {}.items()
     if isinstance(returned, Mapping):
         items = returned.items()
+    elif hasattr(returned, "_asdict"):  # a named tuple
+        items = returned._asdict().items()
     return {str(key).lower(): value for key, value in items if isinstance(value, Tensor)}
 
 
