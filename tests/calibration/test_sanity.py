@@ -5,14 +5,13 @@ import shlex
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 from torch import nn
 
 from rac_calibration.calibrate import calibrate
-from rac_calibration.sanity import misordered
+from rac_calibration.class_order import better_outputs
 from rac_runtime import Preprocessing, RacError
 from rac_training.weights import load_weights, read_record
 from tests.models import SmallNet
@@ -97,6 +96,64 @@ def test_a_model_that_takes_bgr_is_found_out_and_then_works():
     assert complaint(BlueOrRed(), samples[40:], samples[:40], preprocessing=replace(pixels, bgr=True)) == ""
 
 
+class Reader(nn.Module):
+    def __init__(self, read):
+        super().__init__()
+        self.read = read
+
+    def forward(self, x):
+        return self.read(x)
+
+
+HALVES = Preprocessing(8, 8, (0.5,) * 3, (0.5,) * 3)
+
+
+def advice_on_tints(read, classes="a,b,c", noise=6, **changes):
+    """Each class has a tint of its own, and a bright pixel at its own place in the first row."""
+    random, labels = np.random.default_rng(0), np.arange(300) % len(classes.split(","))
+    tints, row = (128 + 20 * np.eye(3)[labels] + random.normal(0, noise, (300, 3)) for _ in range(2))
+    pixels = tints[:, None, None] + random.normal(0, 20, (300, 8, 8, 3))
+    pixels[:, 0, :3] = row[..., None]
+    names = np.array(["a", "b", "c"])[labels].tolist()
+    samples = list(zip(pixels.clip(0, 255).astype(np.uint8), names, strict=True))
+    options = {"classes": classes.split(","), "preprocessing": replace(HALVES, **changes)}
+    return complaint(Reader(read), samples[:6], samples[6:], **options)
+
+
+def mostly_by_bgr_tint(x):
+    return x.mean((2, 3)).flip(1) + 0.6 * x[:, :, 0, :3].mean(1)
+
+
+@pytest.mark.parametrize(
+    ("classes", "advice"),
+    [
+        ("a,b,c", "% with --bgr: its channel order is probably wrong (if"),
+        ("c,b,a", "% with --bgr --classes a,b,c: its channel order and class order are"),
+        ("b,a,c", "% with --bgr --classes a,b,c: its channel order and class order are"),
+    ],
+)
+def test_swapped_channels_are_not_taken_for_swapped_classes(classes, advice):
+    assert advice in advice_on_tints(mostly_by_bgr_tint, classes)
+    assert advice_on_tints(mostly_by_bgr_tint, bgr=True) == ""
+
+
+def test_two_explanations_that_do_equally_well_are_both_given():
+    message = advice_on_tints(lambda x: x.mean((2, 3)).flip(1), noise=0)
+    assert "100% with --bgr" in message
+    assert "100% with --classes c,b,a" in message
+
+
+@pytest.mark.parametrize("squash", [nn.Identity(), torch.sigmoid])
+def test_a_reversed_one_output_model_is_given_the_class_order_though_it_is_weak(squash):
+    message = advice_on_tints(lambda x: squash(x[:, 0, 0, :1] - x[:, 0, 0, 1:2]), "a,b", noise=24)
+    assert "% with --classes b,a: its class order is probably wrong" in message
+
+
+def test_classes_are_found_among_spare_outputs():
+    message = advice_on_tints(lambda x: torch.cat([x[:, 0, 0, :1] - 9, x[:, 0, 0, :3]], 1), noise=1)
+    assert "100% with --classes _,a,b,c" in message
+
+
 def test_a_model_that_always_names_the_commonest_class_is_stopped():
     random = np.random.default_rng(0)
     samples = [
@@ -123,5 +180,4 @@ def test_a_weak_or_biased_model_is_not_taken_for_a_misordered_one(classes, accur
     labels = torch.multinomial(torch.rand(classes) ** 3, 1000, replacement=True)
     guesses = torch.multinomial(torch.rand(classes) ** 8, 1000, replacement=True)
     guesses = torch.where(torch.rand(1000) < accuracy, labels, guesses)
-    confusion = F.one_hot(labels, classes).float().T @ F.one_hot(guesses, classes).float()
-    assert misordered(confusion, list(map(str, range(classes)))) is None
+    assert better_outputs(labels.numpy(), guesses.numpy(), list(range(classes))) is None
