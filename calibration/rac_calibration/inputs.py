@@ -1,27 +1,36 @@
 """From the files and names given to rac-calibrate to a saved run."""
 
+import textwrap
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
 from torch import nn
 
 from rac_calibration.calibrate import calibrate
 from rac_calibration.policy import Policy
 from rac_calibration.progress import resumable
 from rac_calibration.run import Run
+from rac_calibration.sanity import NO_CLASS
 from rac_runtime import Preprocessing, RacError
 from rac_runtime.errors import log
 from rac_runtime.folders import image_files
-from rac_runtime.labelled import LabelledSet, Sample, read_labelled, splits_of
+from rac_runtime.labelled import LabelledSet, Sample, read_labelled, readable, splits_of
 from rac_runtime.labelled.table import text_in
 from rac_training import holdout
+from rac_training.datasets import shuffled
 from rac_training.models import build_model, is_built_in, is_from_a_zoo, names_no_file
+from rac_training.normalise import Normalise
 from rac_training.options import MODELS, as_options, complete, given_pixels, known_pixels
+from rac_training.scores import WithSpareOutputs
 from rac_training.weights import OtherHead, TrainingRecord, load_weights, read_record
-from rac_training.zoos import carried_preprocessing
+from rac_training.zoos import carried_preprocessing, may_rescale_input, settle_input_rescaling
 
 _HELD_OUT = Path("held-out")
+_IMAGES_FOR_STATISTICS = 32
 
 
 @dataclass(frozen=True)
@@ -74,8 +83,13 @@ def read_inputs(
     if model is None:
         raise RacError(f"--model is required: {MODELS.removesuffix('.')}")
     labelled = read_labelled(data, ["train"])
-    names = _names_in(classes) if classes else list(record.classes if record else labelled.classes)
+    outputs = _names_in(classes) if classes else list(record.classes if record else labelled.classes)
+    # Labels that are numbers stand for classes that are named by numbers, and otherwise for outputs.
+    named = [name for name in outputs if name != NO_CLASS]
+    names = named if classes and all(name.isdecimal() for name in named) else outputs
     training, validation = _split(labelled, data, val, names, record)
+    if classes:
+        names, training, validation = _without_spare_names(names, labelled, training, validation)
     frames = list(image_files(unlabelled)) if unlabelled else []
     if unlabelled and not frames:
         raise RacError(f"there are no images in {unlabelled}")
@@ -83,10 +97,14 @@ def read_inputs(
     given, recorded = given_pixels(pixels), record.preprocessing if record else None
     channels = len(given.get("mean", recorded.mean if recorded else "rgb"))
     network = _trained_model(
-        model, weights, weights_key, len(names), record.width if record else 64, channels
+        model, weights, weights_key, len(outputs), record.width if record else 64, channels
     )
     preprocessing = complete(known_pixels(given, recorded, carried_preprocessing(network)))
     log.info("Preprocessing: %s", as_options(preprocessing))
+    if weights and not record and may_rescale_input(model):
+        settle_input_rescaling(network, _normalised_sample(training, preprocessing))
+    if names != outputs:
+        network = WithSpareOutputs(network, [name in names for name in outputs])
     return Inputs(network, training, validation, names, preprocessing, frames, expect_accuracy)
 
 
@@ -97,6 +115,28 @@ def _names_in(classes: str) -> list[str]:
     if not Path(classes).is_file():
         raise RacError(f"--classes takes names with commas, or a file with one on each line: not {classes}")
     return [name for line in text_in(Path(classes)).splitlines() if (name := line.strip())]
+
+
+def _without_spare_names(
+    names: list[str], labelled: LabelledSet, training: list[Sample], validation: list[Sample]
+) -> tuple[list[str], list[Sample], list[Sample]]:
+    """A name that the data does not know only holds an output's place. An empty folder is still a class."""
+    used = {names[label] for _, label in (*training, *validation)} | set(labelled.classes)
+    kept = [label for label, name in enumerate(names) if name in used]
+    if spare := [name for name in names if name not in used and name != NO_CLASS]:
+        shown = textwrap.shorten(", ".join(spare), 100, placeholder=" ...")
+        log.warning("These names in --classes have no images, so they are never an answer: %s", shown)
+    position = {label: new for new, label in enumerate(kept)}
+    training, validation = ([(x, position[label]) for x, label in side] for side in (training, validation))
+    return [names[label] for label in kept], training, validation
+
+
+def _normalised_sample(samples: list[Sample], preprocessing: Preprocessing) -> torch.Tensor:
+    decoded = readable((samples[index] for index in shuffled(len(samples), 0)), preprocessing)
+    pixels = [image for image, _ in islice(decoded, _IMAGES_FOR_STATISTICS)]
+    if not pixels:
+        raise RacError("none of the training images can be read")
+    return Normalise(preprocessing).forward(torch.from_numpy(np.stack(pixels)))
 
 
 def _trained_model(
@@ -110,9 +150,10 @@ def _trained_model(
     try:
         load_weights(model, weights, key)
     except OtherHead as head:
-        if not (is_from_a_zoo(name) and (head.outputs, classes) == (1, 2)):
+        serves = head.outputs > classes or (head.outputs, classes) == (1, 2)  # one logit will do for two
+        if not (serves and (is_from_a_zoo(name) or is_built_in(name))):
             raise
-        model = build_model(name, 1, width, channels)  # one logit for two classes
+        model = build_model(name, head.outputs, width, channels)
         load_weights(model, weights, key)
     return model
 

@@ -12,6 +12,7 @@ from torchvision.datasets import ImageFolder
 from rac_calibration.auto import AutoPolicy
 from rac_calibration.calibrate import calibrate
 from rac_calibration.cli import main
+from rac_calibration.inputs import read_inputs
 from rac_calibration.rac import RacPolicy
 from rac_calibration.run import Run
 from rac_calibration.targets import Guarantees
@@ -20,6 +21,8 @@ from rac_runtime import Classifier, Preprocessing, RacError
 from rac_runtime.costs import CostProfile
 from rac_training.cli import main as train
 from rac_training.datasets import Labelled
+from rac_training.normalise import Normalise
+from rac_training.scores import Scores
 from rac_training.stored_images import StoredImages
 from rac_training.weights import load_weights, read_record
 from tests.conftest import MODEL
@@ -75,6 +78,51 @@ def test_folders_a_table_arrays_and_a_pt2_file_give_one_run(splits, weights, tmp
         runs.append(Run.load(tmp_path / "run"))
     assert runs[0].comparison.images == len(splits["val"])
     assert runs[0].comparison == runs[1].comparison == runs[2].comparison
+
+
+def test_outputs_that_are_no_class_never_reach_the_bundle(splits, weights, tmp_path):
+    record, model = read_record(weights), SmallNet().eval()
+    load_weights(model, weights)
+    padded = nn.Sequential(model, nn.ConstantPad1d((2, 5), -99.0))
+    torch.export.save(torch.export.export(padded, (torch.zeros(1, 3, 16, 16),)), tmp_path / "model.pt2")
+    options = ["--mean", record.preprocessing.mean, "--std", record.preprocessing.std, *QUICK]
+    options += [
+        "--model",
+        tmp_path / "model.pt2",
+        "--data",
+        as_folders(splits, tmp_path),
+        "-o",
+        tmp_path / "run",
+    ]
+    classes = ",".join([".ipynb_checkpoints", "_", *record.classes])
+    assert "never an answer: .ipynb_checkpoints" in succeeds(main, *options, "--classes", classes).stderr
+    export(Run.load(tmp_path / "run"), tmp_path / "bundle")
+    images = np.stack([record.preprocessing.prepare(path) for path, _ in splits["val"]])
+    with Classifier(tmp_path / "bundle", whole=True) as whole:
+        assert tuple(whole.classes) == record.classes
+        labels = whole.classify(images).label
+    assert labels.tolist() == model(Normalise(record.preprocessing)(torch.tensor(images))).argmax(1).tolist()
+
+
+@pytest.mark.parametrize(
+    ("classes", "names", "outputs", "labels"),
+    [
+        (None, ["1", "2"], [0, 1], [0, 1]),
+        ("_,2,1", ["2", "1"], [1, 2], [1, 0]),
+        ("nothing,cat,dog,_", ["cat", "dog"], [1, 2], [0, 1]),
+    ],
+)
+def test_a_zoo_s_wide_head_is_kept_and_numbered_labels_find_their_outputs(
+    tmp_path, classes, names, outputs, labels
+):
+    torch.save(timm.create_model("test_resnet", num_classes=1000).state_dict(), tmp_path / "w.pt")
+    np.savez(data := tmp_path / "images.npz", images=np.zeros((2, 8, 8, 3), np.uint8), labels=[1, 2])
+    inputs = read_inputs(
+        data=data, val=data, model="timm:test_resnet", weights=tmp_path / "w.pt", classes=classes
+    )
+    network = Scores(inputs.model, inputs.preprocessing, 2)
+    assert (inputs.classes, network.class_outputs, network.checked_width()) == (names, outputs, 1000)
+    assert [label for _, label in inputs.validation] == labels
 
 
 def test_a_slice_that_the_user_s_own_weights_may_have_seen_is_used_only_when_vouched_for(

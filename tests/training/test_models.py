@@ -5,6 +5,7 @@ import sys
 import zipfile
 
 import numpy as np
+import onnx
 import pytest
 import timm
 import torch
@@ -19,7 +20,7 @@ from rac_training.models import build_model, names_no_file
 from rac_training.normalise import Normalise
 from rac_training.options import complete, known_pixels
 from rac_training.weights import load_weights, read_record
-from rac_training.zoos import carried_preprocessing
+from rac_training.zoos import carried_preprocessing, may_rescale_input, settle_input_rescaling
 from tests.models import SmallNet, random_images, scrambled, trunk_of
 from tests.support import error_of, succeeds
 
@@ -167,3 +168,45 @@ def test_a_pt2_file_s_pickles_never_run(tmp_path):
     with pytest.raises(RacError, match="pickled objects"):
         build_model(changed(lambda _, content: content.replace(b'pickle": false', b'pickle": true')), None)
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "as_model", "as_weights"),
+    [
+        ("net.onnx", "is an ONNX file: give the PyTorch model", "is an ONNX file: give the PyTorch weights"),
+        ("frozen.pt2", "is a TorchScript file.*as --weights", "frozen TorchScript"),
+        ("exported.pt", r"rename it to end in \.pt2", "give it as --model"),
+        ("state.pt2", "is a checkpoint.*as --weights", "do not fit the model"),
+        ("net.py", r"net\.py:build", "not a safetensors file"),
+    ],
+)
+def test_a_file_of_another_kind_is_called_what_it_is(tmp_path, name, as_model, as_weights):
+    model = nn.Conv2d(3, 2, 32).eval()
+    write = {
+        "net.onnx": lambda path: onnx.save(onnx.helper.make_model(onnx.GraphProto()), path),
+        "frozen.pt2": lambda path: torch.jit.freeze(torch.jit.script(model)).save(path),
+        "exported.pt": lambda path: exported(model, path),
+        "state.pt2": lambda path: torch.save(model.state_dict(), path),
+        "net.py": lambda path: path.write_text("build = None"),
+    }
+    write[name](tmp_path / name)
+    with pytest.raises(RacError, match=as_model):
+        build_model(str(tmp_path / name), 2)
+    with pytest.raises(RacError, match=as_weights):
+        load_weights(SmallNet(), tmp_path / name)
+
+
+@pytest.mark.parametrize(("name", "rescaled"), [("googlenet", False), ("inception_v3", True)])
+def test_googlenet_and_inception_compute_as_they_were_trained(tmp_path, name, rescaled):
+    torch.manual_seed(0)
+    source = torchvision.models.get_model(name, num_classes=3, transform_input=rescaled, init_weights=False)
+    stem, images = next(source.children()), torch.randn(4, 3, 75, 75)
+    stem.bn.momentum = 1
+    stem(source._transform_input(images))
+    torch.save(source.state_dict(), tmp_path / "w.pt")
+    load_weights(model := build_model(f"torchvision:{name}", 3), tmp_path / "w.pt")
+    assert may_rescale_input(f"torchvision:{name}")
+    assert not may_rescale_input(f"torchvision:{name}.IMAGENET1K_V1")
+    settle_input_rescaling(model, torch.randn_like(images))
+    assert model.transform_input == rescaled
+    assert torch.equal(model.eval()(images), source.eval()(images))

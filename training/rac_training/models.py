@@ -13,6 +13,7 @@ from rac_runtime import RacError
 from rac_runtime.errors import summary
 from rac_training.architectures import ARCHITECTURES
 from rac_training.exported import load_exported
+from rac_training.file_kinds import FileKind, kind_of
 from rac_training.zoos import ZOOS
 
 
@@ -39,6 +40,8 @@ def build_model(
     """With no `classes`, a zoo's model keeps its own head. `pretrained` fetches a zoo's weights."""
     if is_built_in(name):
         return ARCHITECTURES[_spelt_plainly(name)](classes, width, channels)
+    if Path(name).is_file():
+        _check_runnable(Path(name))
     if is_exported(name):
         return load_exported(Path(name))
     source, _, builder = name.rpartition(":")
@@ -64,6 +67,26 @@ def build_model(
     if not isinstance(model, nn.Module):
         raise RacError(f"{name} returned {type(model).__name__}, not an nn.Module")
     return model
+
+
+def _check_runnable(path: Path) -> None:
+    """Says what a file is, if it is no .pt2 file, and what to give in its place."""
+    kind, code = kind_of(path), "timm:NAME, torchvision:NAME or file.py:builder"
+    if kind is FileKind.ONNX:
+        raise RacError(f"{path} is {kind.value}: give the PyTorch model that it was made from, as {code}")
+    if kind not in (None, FileKind.EXPORTED):
+        raise RacError(
+            f"{path} is {kind.value}, from which only weights are read: "
+            f"give it as --weights, with --model {code}"
+        )
+    if path.suffix == ".py":
+        raise RacError(f"name the function in {path} that builds the model, as in {path}:build")
+    if not is_exported(path.name):
+        raise RacError(
+            f"{path} is {kind.value}: rename it to end in .pt2"
+            if kind
+            else f"{path} is not a PyTorch model: give a .pt2 file, {code}"
+        )
 
 
 def _spelt_plainly(name: str) -> str:

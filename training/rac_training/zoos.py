@@ -6,14 +6,16 @@ from difflib import get_close_matches
 from io import StringIO
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from rac_runtime import RacError
-from rac_runtime.errors import require
+from rac_runtime.errors import log, require
 from rac_training.weights import load_state
 
 CARRIED = "pretrained_cfg"
 """The attribute in which timm keeps a model's preprocessing. We give other models the same."""
+_RESCALING = ("googlenet", "inception_v3")
 
 
 def carried_preprocessing(model: nn.Module) -> dict[str, Any]:
@@ -50,9 +52,13 @@ def _torchvision(name: str, classes: int | None, _channels: int, pretrained: boo
     if name not in (known := models.list_models(models)):
         raise _unknown("torchvision", name, known)
     weights = models.get_model_weights(name)[version.upper() or "DEFAULT"]
-    if name in ("googlenet", "inception_v3"):
-        raise RacError(f"{name}'s input and heads depend on how it was built: give your own file.py:builder")
-    model: nn.Module = models.get_model(name, num_classes=classes or len(weights.meta["categories"]))
+    # As their pretrained forms run. Their auxiliary heads serve only training.
+    options = (
+        {"transform_input": True, "aux_logits": False, "init_weights": False} if name in _RESCALING else {}
+    )
+    model: nn.Module = models.get_model(
+        name, num_classes=classes or len(weights.meta["categories"]), **options
+    )
     if pretrained:
         with redirect_stdout(StringIO()):  # it names the download there
             source = models.get_model(name, weights=weights)
@@ -67,6 +73,26 @@ def _torchvision(name: str, classes: int | None, _channels: int, pretrained: boo
     }
     setattr(model, CARRIED, config)
     return model
+
+
+def may_rescale_input(name: str) -> bool:
+    """These do if they were built with pretrained weights, which a state_dict does not record."""
+    return name.lower().removeprefix("torchvision:").strip() in _RESCALING
+
+
+def settle_input_rescaling(model: Any, images: Tensor) -> None:
+    """Sets `transform_input` as in training, by the variance that the first BatchNorm recorded.
+
+    The two settings differ fivefold in it. `images` are normalised training images.
+    """
+    stem, misfit = next(model.children()), {}
+    for setting in (True, False):
+        model.transform_input = setting
+        with torch.no_grad():
+            variance = stem.conv(model._transform_input(images)).var((0, 2, 3))
+        misfit[setting] = float((variance / stem.bn.running_var).log().nanmedian().abs())
+    model.transform_input = min(misfit, key=misfit.__getitem__)
+    log.info("By its first BatchNorm, the model was trained with transform_input=%s", model.transform_input)
 
 
 ZOOS: dict[str, Callable[[str, int | None, int, bool], nn.Module]] = {
