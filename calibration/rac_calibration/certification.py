@@ -148,9 +148,12 @@ class Certification:
         paired = assurance(forecast.losses[index], forecast.gains[index], sizes, self._limit)
         agreeing = assurance(forecast.disagreements[index, -1:], 0.0, sizes, self._limit)
         have = self._pool.certifying_images
-        remedy = images_needed(paired.max(1), have, labelled=True)
-        if self._limit:
-            remedy += f", or {images_needed(agreeing[:, 0], have + self._pool.frames, labelled=False)}"
+        # Frames cannot help where the parts disagree with the trunk more often than the limit allows.
+        remedies = (
+            images_needed(paired.max(1), have, labelled=True, otherwise=""),
+            images_needed(agreeing[:, 0], have + self._pool.frames, labelled=False, otherwise=""),
+        )
+        remedy = ", or ".join(filter(None, remedies)) or "a larger --max-accuracy-drop"
         alone = balanced.trunk_alone
         advice = ". Until then the default runs the model alone, and the fast point is uncertified" * alone
         self.shortfalls["accuracy"] = (

@@ -6,7 +6,7 @@ import numpy as np
 
 from rac_calibration.bounds import Floats
 
-SIZES = np.geomspace(20, 1e7, 400).round()
+SIZES = np.geomspace(20, 1e6, 330).round()
 _LIKELY = 1.28  # passes nine times in ten
 _CLEARLY_MORE = 1.25
 _TUNING_SHARE = 0.2
@@ -18,13 +18,15 @@ def tuning_images(validation_images: int) -> int:
     return min(math.ceil(_TUNING_SHARE * validation_images), _MAX_TUNING_IMAGES)
 
 
-def images_needed(odds: Floats, have: int, labelled: bool) -> str:
+def images_needed(
+    odds: Floats, have: int, labelled: bool, otherwise: str = "more images than could be collected"
+) -> str:
     """`odds` is the test's assurance at each of `SIZES`, and `have` the number that it failed on."""
     enough = SIZES[(odds >= _LIKELY) & (have * _CLEARLY_MORE < SIZES)]
-    kind = "validation images" if labelled else "more unlabelled frames"
     if not len(enough):
-        return f"over ten million {kind}"
+        return otherwise
     count = with_tuning(enough[0]) if labelled else enough[0] - have
+    kind = "validation images" if labelled else "more unlabelled frames"
     return f"about {float(f'{count:.2g}'):,.0f} {kind}"
 
 

@@ -105,6 +105,14 @@ def test_few_images_leave_the_trunk_s_labels_and_say_how_many_it_takes(trunk):
     assert "more unlabelled frames" in message
 
 
+def test_no_images_are_asked_for_where_none_would_help(trunk):
+    *_, certification = search(trunk, simulated(trunk, 400), max_accuracy_drop=0.0001)
+    assert "frames" not in certification.shortfalls["accuracy"]
+    certification._forecast.gains[:] = 0
+    certification._report_shortfall(30, 0, Setting())
+    assert "More speed takes a larger --max-accuracy-drop." in certification.shortfalls["accuracy"]
+
+
 def test_unlabelled_frames_certify_what_few_labels_cannot(trunk):
     cascade, points, _ = search(trunk, simulated(trunk, 300, frames=6000))
     result, *_ = truth(cascade, points["balanced"].setting, population := simulated(trunk, 60_000, seed=999))
