@@ -162,7 +162,7 @@ class Sanity:
 
     def _cause(self, readings: list[_Reading]) -> str | None:
         """Undoes one usual mistake after another, for as long as that helps, and names the best outcome."""
-        start, explored = readings[0], list[_Reading]()
+        start, explored = self._best(readings), list[_Reading]()
         while start not in explored and len(explored) <= _MOST_MISTAKES:
             explored.append(start)
             readings = [*readings, *self._near(start, {reading.pixels for reading in readings})]
@@ -192,15 +192,16 @@ class Sanity:
     def _near(self, start: _Reading, tried: set[Preprocessing]) -> Iterator[_Reading]:
         """Each usual mistake is undone on a few images, and the most promising on all of them."""
         errors, hits = (flags[:_IMAGES].nonzero()[:, 0].tolist() for flags in (~start.right, start.right))
-        if 1 - start.accuracy < start.clear_gain:
-            return
+        room = bool(errors) and 1 - start.accuracy >= _GAIN
         others = [pixels for pixels in self._alternatives(start) if pixels not in tried]
-        promise = {pixels: self._promise(pixels, start, errors, hits) for pixels in others}
-        finalists = sorted(filter(promise.__getitem__, others), key=promise.__getitem__)[-_FINALISTS:]
         # Swapped channels can pass for swapped classes, which a few images cannot tell apart.
-        swapped = [pixels for pixels in others if pixels.bgr != start.pixels.bgr]
-        for pixels in dict.fromkeys(swapped + finalists):
-            if pixels in swapped or start.accuracy < _POOR or self._mends(pixels, start, errors):
+        if room or start.outputs != self._stated:
+            for pixels in (pixels for pixels in others if pixels.bgr != start.pixels.bgr):
+                yield from self._try(pixels, sorted(errors + hits), start.outputs)
+        others = [pixels for pixels in others if room and pixels.bgr == start.pixels.bgr]
+        promise = {pixels: self._promise(pixels, start, errors, hits) for pixels in others}
+        for pixels in sorted(filter(promise.__getitem__, promise), key=promise.__getitem__)[-_FINALISTS:]:
+            if start.accuracy < _POOR or self._mends(pixels, start, errors):
                 yield from self._try(pixels, sorted(errors + hits), start.outputs)
 
     def _promise(self, pixels: Preprocessing, start: _Reading, errors: list[int], hits: list[int]) -> float:

@@ -66,6 +66,12 @@ def test_a_wrong_normalisation_is_named_with_one_that_works(check):
     assert "normalisation is probably wrong" in message
 
 
+def test_a_wrong_normalisation_and_class_order_are_named_together(check):
+    message = check(check.classes[::-1], mean=(0.0,) * 3, std=(1.0,) * 3)
+    assert "with --mean 0.2" in message
+    assert f"--classes {','.join(check.classes)}: its normalisation and class order are" in message
+
+
 def test_a_wrong_size_is_named_and_may_be_insisted_on(check):
     message = check(height=64, width=64)
     assert "with --size 28: its size is probably wrong" in message
