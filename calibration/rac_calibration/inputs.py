@@ -21,11 +21,12 @@ from rac_runtime.folders import image_files
 from rac_runtime.labelled import LabelledSet, Sample, read_labelled, readable, splits_of
 from rac_runtime.labelled.table import text_in
 from rac_training import holdout
-from rac_training.datasets import shuffled
+from rac_training.datasets import Labelled, shuffled
 from rac_training.models import build_model, is_built_in, is_from_a_zoo, names_no_file
 from rac_training.normalise import Normalise
 from rac_training.options import MODELS, as_options, complete, given_pixels, known_pixels
 from rac_training.scores import WithSpareOutputs
+from rac_training.sensor_depth import with_depth
 from rac_training.weights import OtherHead, TrainingRecord, load_weights, read_record
 from rac_training.zoos import carried_preprocessing, may_rescale_input, settle_input_rescaling
 
@@ -102,7 +103,8 @@ def read_inputs(
     preprocessing = complete(known_pixels(given, recorded, carried_preprocessing(network)))
     log.info("Preprocessing: %s", as_options(preprocessing))
     if weights and not record and may_rescale_input(model):
-        settle_input_rescaling(network, _normalised_sample(training, preprocessing))
+        readable_as = with_depth(preprocessing, Labelled(training, names))
+        settle_input_rescaling(network, _normalised_sample(training, readable_as))
     if names != outputs:
         network = WithSpareOutputs(network, [name in names for name in outputs])
     return Inputs(network, training, validation, names, preprocessing, frames, expect_accuracy)

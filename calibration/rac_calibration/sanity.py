@@ -150,6 +150,11 @@ class Sanity:
         if (width := self._network.checked_width()) <= len(self._stated):
             return outputs_of(trunk.graph, batches)
         if self._network.model is self._model:
+            if width < 2 * len(self._stated):
+                raise RacError(
+                    f"the model has {width} outputs, and there are {len(self._stated)} classes: add the images "
+                    f"of any that is missing, or give --classes with {NO_CLASS} for each output that is no class"
+                )
             log.warning(
                 "The model has %d outputs. The first %d stand for the classes, and the others are never an "
                 "answer. If that is wrong, give --classes with %s for each output that is no class",
@@ -233,6 +238,7 @@ class Sanity:
                 yield replace(pixels, mean=(mean * 3)[:channels], std=(std * 3)[:channels])
         if channels > 1:
             yield replace(pixels, bgr=not pixels.bgr)
+        yield replace(pixels, background=(0, 0, 0))  # what dropping the alpha channel usually shows
         yield replace(pixels, squash=not pixels.squash, crop=1.0)
         for side in _SIDES:
             if start.accuracy < _POOR or abs(math.log(side / pixels.height)) < math.log(_NEAR_SIDES):
@@ -272,7 +278,8 @@ class Sanity:
         differs = {
             "normalisation": (ours.mean, ours.std) != (given.mean, given.std),
             "channel order": ours.bgr != given.bgr,
-            "size": replace(ours, mean=given.mean, std=given.std, bgr=given.bgr) != given,
+            "background": ours.background != given.background,
+            "size": (ours.shape, ours.crop, ours.squash) != (given.shape, given.crop, given.squash),
             "class order": reading.outputs != self._stated,
         }
         return [mistake for mistake, made in differs.items() if made]

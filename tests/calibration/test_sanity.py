@@ -8,6 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
+from PIL import Image
 from torch import nn
 
 from rac_calibration.calibrate import calibrate
@@ -187,3 +188,23 @@ def test_a_weak_or_biased_model_is_not_taken_for_a_misordered_one(classes, accur
     guesses = torch.multinomial(torch.rand(classes) ** 8, 1000, replacement=True)
     guesses = torch.where(torch.rand(1000) < accuracy, labels, guesses)
     assert better_outputs(labels.numpy(), guesses.numpy(), list(range(classes))) is None
+
+
+def test_a_model_that_was_trained_with_alpha_dropped_is_told_its_background(weights, data):
+    def cut_out(path):
+        grey = np.asarray(Image.open(path).convert("L"))
+        return Image.fromarray(np.dstack([grey, np.uint8(255) * (grey > 0)]))
+
+    record, model = read_record(weights), SmallNet()
+    load_weights(model, weights)
+    sets = ([(cut_out(p), y) for p, y in labelled_files(data / s)[::5]] for s in ("train", "test"))
+    message = complaint(model, *sets, classes=record.classes, preprocessing=record.preprocessing)
+    assert "with --background 0,0,0: its background is probably wrong" in message
+
+
+def test_a_class_that_is_missing_from_the_data_is_not_taken_for_a_spare_output(weights, data):
+    record, model = read_record(weights), SmallNet()
+    load_weights(model, weights)
+    sets = ([(p, y) for p, y in labelled_files(data / s)[::5] if y < 9] for s in ("train", "test"))
+    message = complaint(model, *sets, classes=record.classes[:9], preprocessing=record.preprocessing)
+    assert "has 10 outputs, and there are 9 classes" in message
