@@ -152,8 +152,9 @@ class Sanity:
         if self._network.model is self._model:
             if width < 2 * len(self._stated):
                 raise RacError(
-                    f"the model has {width} outputs, and there are {len(self._stated)} classes: add the images "
-                    f"of any that is missing, or give --classes with {NO_CLASS} for each output that is no class"
+                    f"the model has {width} outputs, and there are {len(self._stated)} classes: "
+                    "add the images of any that is missing, "
+                    f"or give --classes with {NO_CLASS} for each output that is no class"
                 )
             log.warning(
                 "The model has %d outputs. The first %d stand for the classes, and the others are never an "
