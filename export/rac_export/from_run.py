@@ -11,6 +11,7 @@ from rac_export.joining import joined_stages
 from rac_export.precision import narrowed
 from rac_export.reference import IMAGE_COUNT, Reference, score_names
 from rac_export.verify import verify
+from rac_export.workbench import Values
 from rac_runtime.bundle import (
     EVIDENCE,
     KERNEL_SOURCE,
@@ -59,7 +60,7 @@ def write_run(run: Run, draft: FolderDraft, precision: Precision, with_graphs: b
         images = run.images[:_VERIFIED_IMAGES]
         verify(run, draft.path, images, run.decide(images))
         log.info("The ONNX parts agree with PyTorch on %d validation images", len(images))
-    images, scores = run.images[:IMAGE_COUNT], {}
+    images, scores = run.images[:IMAGE_COUNT], Values()
     for own in run.manifest.plans:
         values = run.values(own, images)
         scores |= {name: values[name].numpy() for name in score_names(own)}

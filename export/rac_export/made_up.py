@@ -5,6 +5,8 @@ leaves": overlapping discs of all sizes, which have a photo's edges and flat are
 real images is a pooled mix of colours, and one figure for sharpness.
 """
 
+import math
+
 import numpy as np
 from PIL import Image, ImageDraw, ImageFilter
 
@@ -20,10 +22,10 @@ def made_up_images(photos: Pixels, count: int) -> Pixels:
     random, (height, width) = np.random.default_rng(0), photos.shape[1:3]
     palette = random.choice(photos.reshape(-1, 3), 4096)
     palette = palette[np.argsort(palette.sum(1), kind="stable")]
-    images = []
+    images, (smallest, largest) = [], map(math.log, _RADII)
     for leaves in np.geomspace(*_LEAVES, count).astype(int)[random.permutation(count)]:
         # Large leaves lie underneath. Each image has tones of its own, as each photo has.
-        radii = np.exp(np.sort(random.uniform(*np.log(_RADII), leaves))[::-1]) * max(height, width)
+        radii = np.exp(np.sort(random.uniform(smallest, largest, leaves))[::-1]) * max(height, width)
         tones = random.normal(random.random(), _TONES, leaves + 1) % 1
         ground, *colours = map(tuple, palette[(tones * (len(palette) - 1)).astype(int)].tolist())
         image = Image.new("RGB", (width, height), ground)
@@ -32,7 +34,8 @@ def made_up_images(photos: Pixels, count: int) -> Pixels:
             ImageDraw.Draw(image).ellipse((x - radius, y - radius, x + radius, y + radius), colour)
         images.append(image)
     blurred = (
-        np.stack([image.filter(ImageFilter.GaussianBlur(blur)) for image in images]) for blur in _BLURS
+        np.stack([np.asarray(image.filter(ImageFilter.GaussianBlur(blur))) for image in images])
+        for blur in _BLURS
     )
     wanted = _sharpness(photos)
     return min(blurred, key=lambda tried: abs(_sharpness(tried) - wanted))

@@ -8,7 +8,7 @@ import numpy as np
 from rac_export.agreement import check_decisions, check_scores
 from rac_export.made_up import made_up_images
 from rac_export.reference import Reference, forcing_each_exit, score_names
-from rac_export.workbench import Workbench, workbench
+from rac_export.workbench import Values, Workbench, workbench
 from rac_runtime import Classifier, Result
 from rac_runtime.bundle import Bundle, Manifest
 from rac_runtime.errors import log
@@ -47,7 +47,7 @@ def verify_engines(bundle: Bundle, engine: str, on_gpu: bool, schedule: str | No
 
 def without_photos(bundle: Bundle, engine: str, on_gpu: bool, photos: Reference) -> Reference:
     """What an engine makes of made-up images, once it has agreed with PyTorch on the user's own."""
-    manifest, scores = bundle.manifest, {}
+    manifest, scores = bundle.manifest, Values()
     for plan in manifest.plans:  # the FP32 model comes last, so its verdicts are the ones kept
         with workbench(bundle, plan, engine, on_gpu) as bench:
             _check_parts(bench, plan, manifest, photos, describe(bundle, engine))

@@ -57,7 +57,7 @@ class Likeness(NamedTuple):
         nearer to an earlier image than to any original.
         """
         distinct = np.unique(originals.hashes, return_index=True)[1]
-        originals = Likeness(*(column[distinct] for column in originals))
+        originals = Likeness._make(column[distinct] for column in originals)
         copies, gaps = np.isin(self.hashes, originals.hashes), np.empty(len(self.hashes))
         for rows, distances in self._distances(originals):
             count = min(_MOST_VERSIONS + 1, len(distinct))
