@@ -19,12 +19,12 @@ import click
 import numpy as np
 
 from rac_runtime import Classifier, Result, embedding
-from rac_runtime.bundle import Bundle
-from rac_runtime.commands import PATH, command
-from rac_runtime.folders import image_files
-from rac_runtime.frames import FORMATS
-from rac_runtime.images import Pixels, decode
-from rac_runtime.storage import to_json, write_file
+from rac_runtime.commands.base import PATH, command
+from rac_runtime.format.bundle import Bundle
+from rac_runtime.format.storage import to_json, write_file
+from rac_runtime.labelled.folders import image_files
+from rac_runtime.pixels.frames import FORMATS
+from rac_runtime.pixels.images import Pixels, decode
 from tables import write_tables
 from workloads import HERE, RESULTS, load_images, run_command
 

@@ -12,10 +12,10 @@ from typing import Any
 import click
 
 from rac_benchmarks.demo import write_images
-from rac_runtime.bundle import Bundle
-from rac_runtime.commands import PATH, choice, command
-from rac_runtime.folders import image_files, subfolders
-from rac_runtime.storage import to_json, write_file
+from rac_runtime.commands.base import PATH, choice, command
+from rac_runtime.format.bundle import Bundle
+from rac_runtime.format.storage import to_json, write_file
+from rac_runtime.labelled.folders import image_files, subfolders
 from reference import apart, point_quality
 from tables import write_tables
 from workloads import RESULTS, bench, make, run_command, settings_of

@@ -10,9 +10,9 @@ from unittest.mock import patch
 
 import numpy as np
 
-from rac_export.reference import Reference
+from rac_export.checks.reference import Reference
 from rac_runtime import Classifier
-from rac_runtime.bundle import Bundle
+from rac_runtime.format.bundle import Bundle
 
 _START = """
 import json, sys, time
@@ -42,7 +42,7 @@ def start_seconds(bundle: Path, engine: str) -> dict[str, float]:
 def scheduler_microseconds(bundle: Path) -> float:
     """A stage's share of `classify` on one image, with engines that do nothing, so that none leaves."""
     idle = SimpleNamespace(bind=lambda *_: lambda: None)
-    with patch("rac_runtime.session.engine_named", return_value=lambda *_: idle):
+    with patch("rac_runtime.execute.session.engine_named", return_value=lambda *_: idle):
         classifier = Classifier(bundle, threads=1)
     image, began = Bundle(bundle).reference()[0][0], time.perf_counter()
     for _ in range(_CALLS):

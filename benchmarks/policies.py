@@ -14,21 +14,21 @@ import torch
 from torch import Tensor
 
 from rac_calibration.auto import AutoPolicy
-from rac_calibration.cascade import Trial
-from rac_calibration.features import Features
-from rac_calibration.job import prepared_job
-from rac_calibration.pool import KINDS, TRUNK, Pool
+from rac_calibration.auto.cascade import Trial
+from rac_calibration.auto.pool import KINDS, TRUNK, Pool
+from rac_calibration.auto.selection import stage_costs
+from rac_calibration.parts.features import Features
+from rac_calibration.parts.small_nets import shallow_net
+from rac_calibration.parts.teaching import Budget, distilled_targets, teach
+from rac_calibration.prepare.job import prepared_job
 from rac_calibration.run import Run
-from rac_calibration.selection import stage_costs
-from rac_calibration.small_nets import shallow_net
-from rac_calibration.teaching import Budget, distilled_targets, teach
-from rac_runtime.commands import command
+from rac_runtime.commands.base import command
 from rac_runtime.costs import CostProfile
+from rac_runtime.format.plan import IMAGES
+from rac_runtime.format.storage import to_json, write_file
 from rac_runtime.labelled import read_labelled
-from rac_runtime.plan import IMAGES
 from rac_runtime.quality import measure
-from rac_runtime.storage import to_json, write_file
-from rac_training.weights import load_weights
+from rac_training.models.weights import load_weights
 from tables import write_tables
 from workloads import RESULTS, Folders, folder_options, load_images, once
 

@@ -16,13 +16,13 @@ import click
 import numpy as np
 
 from overheads import cut_trunk_ratio, scheduler_microseconds, start_seconds
-from rac_benchmarks.bench import shuffled_samples
+from rac_benchmarks.bench.measure import shuffled_samples
 from rac_runtime import Classifier
-from rac_runtime.bundle import Bundle
-from rac_runtime.commands import choice, command
+from rac_runtime.commands.base import choice, command
 from rac_runtime.engines import CPU_ENGINES
+from rac_runtime.format.bundle import Bundle
+from rac_runtime.format.storage import to_json, write_file
 from rac_runtime.quality import compare
-from rac_runtime.storage import to_json, write_file
 from tables import write_tables
 from workloads import (
     RESULTS,

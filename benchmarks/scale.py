@@ -10,11 +10,11 @@ from pathlib import Path
 import click
 
 from families import FINE_TUNED, calibrated
-from rac_runtime.commands import PATH, command
-from rac_runtime.folders import image_files
-from rac_runtime.images import decode
-from rac_runtime.storage import to_json, write_file
-from rac_training.holdout import fingerprint
+from rac_runtime.commands.base import PATH, command
+from rac_runtime.format.storage import to_json, write_file
+from rac_runtime.labelled.folders import image_files
+from rac_runtime.pixels.images import decode
+from rac_training.data.holdout import fingerprint
 from reference import apart
 from tables import write_tables
 from workloads import RESULTS, make
@@ -36,7 +36,7 @@ def write_crops(photos: Iterable[tuple[Path, Path]], count: int) -> None:
 
 def ten_times(photos: Path, weights: Path, root: Path) -> None:
     """Crops of the photos that fine-tuning held out are the validation images."""
-    from rac_training.weights import read_record
+    from rac_training.models.weights import read_record
 
     held_out = set(read_record(weights).held_out)
     splits = ((path, "val" if fingerprint(path) in held_out else "train") for path in image_files(photos))

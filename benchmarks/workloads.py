@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 import click
 import numpy as np
 
-from rac_runtime.bundle import Manifest
-from rac_runtime.commands import PATH
-from rac_runtime.folders import image_files, subfolders
-from rac_runtime.images import Pixels
+from rac_runtime.commands.base import PATH
+from rac_runtime.format.manifest import Manifest
+from rac_runtime.format.storage import to_json, write_file
 from rac_runtime.labelled import read_labelled
+from rac_runtime.labelled.folders import image_files, subfolders
+from rac_runtime.pixels.images import Pixels
 from rac_runtime.quality import Labels
-from rac_runtime.storage import to_json, write_file
 
 HERE = Path(__file__).parent
 RESULTS = HERE / "results"

@@ -7,7 +7,7 @@ import ctypes
 from importlib.metadata import distribution
 from pathlib import Path
 
-KERNELS = Path(__file__).parent / "rac_runtime" / "gpu" / "kernels"
+KERNELS = Path(__file__).parent / "rac_runtime" / "execute" / "gpu" / "kernels"
 
 
 def to_ptx(source: Path) -> bytes:

@@ -17,9 +17,9 @@ from rac_benchmarks.demo import write_images
 from rac_calibration.cli import main as calibrate
 from rac_export.cli import main as export
 from rac_runtime import RacError, Result
-from rac_runtime.bundle import Bundle
-from rac_runtime.folders import image_files
-from rac_runtime.gpu.device import CudaDevice
+from rac_runtime.execute.gpu.device import CudaDevice
+from rac_runtime.format.bundle import Bundle
+from rac_runtime.labelled.folders import image_files
 from rac_training.cli import main as train
 from tests.support import succeeds
 
@@ -62,7 +62,7 @@ def short_training():
     """Plans a fraction of the usual training. A short time budget would tie results to the clock."""
     with pytest.MonkeyPatch.context() as patch:
         if find_spec("torch"):
-            from rac_calibration import teaching
+            from rac_calibration.parts import teaching
 
             patch.setattr(teaching, "_MACS_PER_SECOND", teaching._MACS_PER_SECOND / 22.5)
         yield
@@ -75,7 +75,7 @@ def quick_exports():
         if find_spec("torch"):
             from torch.onnx._internal.exporter._registration import ONNXRegistry
 
-            from rac_export import onnx_parts
+            from rac_export.convert import onnx_parts
 
             to_onnx, written = onnx_parts.to_onnx, {}
 

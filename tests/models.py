@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from rac_calibration.trunk import capture_trunk
+from rac_calibration.graph.trunk import capture_trunk
 from rac_runtime import Preprocessing
 
 PIXELS = Preprocessing(8, 8, (0.5, 0.4, 0.3), (0.2, 0.3, 0.25))

@@ -15,8 +15,8 @@ from PIL import Image
 from torch import nn
 
 from rac_runtime import Preprocessing
-from rac_training import zoos
-from rac_training.weights import load_weights, read_record
+from rac_training.models import zoos
+from rac_training.models.weights import load_weights, read_record
 from tests.models import SmallNet
 from tests.support import labelled_files, succeeds
 
@@ -70,7 +70,7 @@ def test_the_readme(desk, data, weights, monkeypatch):
         return model
 
     monkeypatch.setitem(zoos.ZOOS, "timm", small_in_place_of_the_hub_s)
-    monkeypatch.setattr("rac_training.trunk.suits_channels_last", lambda _: False)  # this one calls view()
+    monkeypatch.setattr("rac_training.train.suits_channels_last", lambda _: False)  # this one calls view()
     copy_photos(data / "train", desk / "photos", slice(30))
     copy_photos(data / "test", desk / "test-photos", slice(5))
     printed = follow(ROOT / "README.md")

@@ -12,16 +12,16 @@ from torchvision import models
 from torchvision.models import convnext, mobilenetv3, regnet
 
 from rac_calibration.auto import AutoPolicy
+from rac_calibration.auto.pool import Pool
 from rac_calibration.calibrate import calibrate
-from rac_calibration.pool import Pool
+from rac_calibration.parts.relevance import propagate
+from rac_calibration.parts.small_nets import low_resolution_net
 from rac_calibration.rac import RacPolicy
-from rac_calibration.relevance import propagate
-from rac_calibration.small_nets import low_resolution_net
 from rac_calibration.targets import Guarantees
 from rac_export.export import export
 from rac_runtime import Classifier, Preprocessing
 from rac_runtime.costs import CostProfile
-from rac_training.normalise import Normalise
+from rac_training.models.normalise import Normalise
 from tests.support import labelled_files
 
 CLASSES = ["bag", "sneaker", "trouser"]

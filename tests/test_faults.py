@@ -12,23 +12,23 @@ import numpy as np
 import pytest
 import torch
 
-from rac_benchmarks.cli import main as bench
+from rac_benchmarks.bench.cli import main as bench
+from rac_benchmarks.bench.machine import installed_cpu_engines
 from rac_benchmarks.demo import write_images
-from rac_benchmarks.machine import installed_cpu_engines
 from rac_calibration.calibrate import calibrate
 from rac_calibration.cli import main as calibrate_command
-from rac_calibration.progress import resumable
+from rac_calibration.prepare.saved_steps import resumable
 from rac_calibration.rac import RacPolicy
 from rac_calibration.run import Run
 from rac_export.cli import main as export_command
 from rac_export.export import export
 from rac_runtime import Classifier, Result
-from rac_runtime.bundle import Bundle
 from rac_runtime.engines import engine_named
 from rac_runtime.engines.base import Buffer, Placement
+from rac_runtime.format.bundle import Bundle
 from rac_training import loop
 from rac_training.cli import main as train
-from rac_training.weights import load_weights, read_record
+from rac_training.models.weights import load_weights, read_record
 from tests.conftest import MODEL
 from tests.models import SmallNet
 from tests.support import contents, error_of, invoke, labelled_files, succeeds
@@ -113,7 +113,7 @@ def test_a_killed_calibration_keeps_the_earlier_run_and_resumes(
     succeeds(calibrate_command, *arguments, tmp_path / "unbroken")
     saved, save = [], loop.Checkpoint.save
     monkeypatch.setattr(loop.Checkpoint, "save", lambda *given: saved.append(given[0]) or save(*given))
-    monkeypatch.setattr("rac_calibration.relevance.propagate", None)
+    monkeypatch.setattr("rac_calibration.parts.relevance.propagate", None)
     assert "Resuming" in succeeds(calibrate_command, *arguments, run).stderr
     assert len(set(saved)) == 1, "only the second layer's bank is left to train"
     assert Run.load(run).manifest == Run.load(tmp_path / "unbroken").manifest
@@ -125,11 +125,11 @@ def test_front_nets_stopped_after_any_epoch_end_as_unbroken_ones(
 ):
     arguments = ["--model", MODEL, "--weights", weights, "--data", photos, "--val", photos]
     arguments += ["--cost-profile", mac_costs, "-o"]
-    monkeypatch.setattr("rac_calibration.teaching._MAX_EPOCHS", 2)
-    monkeypatch.setattr("rac_calibration.teaching._MAX_TUNING_EPOCHS", 2)
-    monkeypatch.setattr("rac_calibration.candidates._BANK_DEPTHS", ())
-    monkeypatch.setattr("rac_calibration.candidates._SPECIALISTS", 0)
-    monkeypatch.setattr("rac_calibration.candidates.tolerated", lambda *_: [])
+    monkeypatch.setattr("rac_calibration.parts.teaching._MAX_EPOCHS", 2)
+    monkeypatch.setattr("rac_calibration.parts.teaching._MAX_TUNING_EPOCHS", 2)
+    monkeypatch.setattr("rac_calibration.auto.candidates._BANK_DEPTHS", ())
+    monkeypatch.setattr("rac_calibration.auto.candidates._SPECIALISTS", 0)
+    monkeypatch.setattr("rac_calibration.auto.candidates.tolerated", lambda *_: [])
     succeeds(calibrate_command, *arguments, tmp_path / "unbroken")
     save, stops = loop.Checkpoint.save, []
 
@@ -140,7 +140,7 @@ def test_front_nets_stopped_after_any_epoch_end_as_unbroken_ones(
             stops.append(kind)
             raise KeyboardInterrupt
 
-    monkeypatch.setattr("rac_calibration.progress._SECONDS_BETWEEN_CHECKPOINTS", 0)
+    monkeypatch.setattr("rac_calibration.prepare.saved_steps._SECONDS_BETWEEN_CHECKPOINTS", 0)
     monkeypatch.setattr(loop.Checkpoint, "save", save_and_stop)
     for _ in range(2):
         assert (

@@ -10,20 +10,20 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rac_benchmarks import bench as benchmarks
-from rac_benchmarks.cli import main as bench
+from rac_benchmarks.bench import measure as benchmarks
+from rac_benchmarks.bench.cli import main as bench
+from rac_benchmarks.bench.trace import ImageTrace, Span, chrome_trace
 from rac_benchmarks.demo import main as demo
 from rac_benchmarks.papers.cli import main as reproduce
-from rac_benchmarks.stress_cli import main as stress
-from rac_benchmarks.trace import ImageTrace, Span, chrome_trace
+from rac_benchmarks.stress.cli import main as stress
 from rac_calibration.cli import main as calibrate
 from rac_export.cli import main as export
 from rac_runtime import RacError
 from rac_runtime.build_c import main as build_c
-from rac_runtime.commands import PATH, command
+from rac_runtime.commands.base import PATH, command
+from rac_runtime.commands.quantities import megabytes
+from rac_runtime.commands.table_options import table_options
 from rac_runtime.labelled import Table
-from rac_runtime.labelled.options import table_options
-from rac_runtime.quantities import megabytes
 from rac_training.cli import main as train
 from tests.support import STORED, contents, error_of, succeeds
 

@@ -6,8 +6,8 @@ import shutil
 import pytest
 from bs4 import BeautifulSoup
 
-from rac_benchmarks import bench
-from rac_benchmarks.cli import main
+from rac_benchmarks.bench import measure as bench
+from rac_benchmarks.bench.cli import main
 from rac_calibration.cli import main as calibrate
 from rac_calibration.run import Run
 from tests.support import STORED, cells, succeeds
@@ -29,7 +29,7 @@ def test_calibration_s_page_shows_its_own_figures(folder, request, work):
 
 
 def test_a_sample_carries_its_own_file_s_name(auto_folder, data):
-    from rac_runtime.page.pictures import thumbnail
+    from rac_runtime.report.page.pictures import thumbnail
 
     pixels = Run.load(auto_folder).manifest.preprocessing
     figures = read(auto_folder / "report.html").select("figure")

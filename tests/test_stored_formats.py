@@ -4,11 +4,11 @@ from rac_calibration.auto import AutoPolicy
 from rac_calibration.calibrate import retarget
 from rac_calibration.run import Run
 from rac_calibration.targets import Guarantees
+from rac_export.checks.trust import verify_engines
 from rac_export.export import export
-from rac_export.trust import verify_engines
 from rac_runtime import Classifier
-from rac_runtime.bundle import Bundle
-from rac_runtime.storage import FORMAT_VERSION
+from rac_runtime.format.bundle import Bundle
+from rac_runtime.format.storage import FORMAT_VERSION
 from tests.support import STORED
 
 

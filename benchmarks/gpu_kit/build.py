@@ -15,13 +15,13 @@ import click
 from gpu_kit.packing import halved, key_of, pack
 from gpu_kit.runner import ROOT
 from gpu_kit.steps import ABOUT, BUNDLES, DECISIONS, FIXTURES, IMAGES, POLICIES
-from rac_benchmarks.bench import pixels_of, shuffled_samples
+from rac_benchmarks.bench.measure import pixels_of, shuffled_samples
 from rac_calibration.run import Run
 from rac_export.export import export
 from rac_runtime import Classifier, RacError
-from rac_runtime.bundle import Bundle, pack_arrays
-from rac_runtime.commands import PATH, choice, command
-from rac_runtime.storage import scratch_beside, to_json
+from rac_runtime.commands.base import PATH, choice, command
+from rac_runtime.format.bundle import Bundle, pack_arrays
+from rac_runtime.format.storage import scratch_beside, to_json
 from workloads import TITLES, Folders, Workload, folder_options, make, run_command
 
 KIT = ROOT / "gpu-kit"

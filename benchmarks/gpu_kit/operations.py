@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from rac_runtime.bundle import Bundle
 from rac_runtime.engines import engine_named
 from rac_runtime.engines.base import Kernel, buffers_of
-from rac_runtime.gpu.compiler import placement_on
-from rac_runtime.gpu.device import CudaDevice
-from rac_runtime.plan import Plan
+from rac_runtime.execute.gpu.compiler import placement_on
+from rac_runtime.execute.gpu.device import CudaDevice
+from rac_runtime.format.bundle import Bundle
+from rac_runtime.format.plan import Plan
 
 
 class Counter(TorchDispatchMode):

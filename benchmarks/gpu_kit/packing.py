@@ -11,11 +11,11 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from rac_calibration.graph import Graph
+from rac_calibration.graph.operations import Graph
 from rac_calibration.run import Run
-from rac_runtime.bundle import Bundle
-from rac_runtime.storage import writing_folder
-from rac_training.weights import tensor_bytes
+from rac_runtime.format.bundle import Bundle
+from rac_runtime.format.storage import writing_folder
+from rac_training.models.weights import tensor_bytes
 
 _WEIGHTS = "weights.safetensors"
 _FEWEST_HALVED = 1024

@@ -10,8 +10,8 @@ import click
 
 from gpu_kit.archive import REHEARSAL, STEPS, Files, findings_in, read_archive
 from rac_runtime import RacError
-from rac_runtime.commands import PATH, command
-from rac_runtime.storage import to_json, write_file
+from rac_runtime.commands.base import PATH, command
+from rac_runtime.format.storage import to_json, write_file
 from tables import write_tables
 from workloads import RESULTS
 

@@ -14,17 +14,17 @@ from pathlib import Path
 import numpy as np
 
 from gpu_kit.archive import FINDINGS, Finding
-from rac_benchmarks.bench import benchmark, pixels_of, shuffled_samples
-from rac_benchmarks.machine import describe_machine
-from rac_benchmarks.report import Report, report_text
-from rac_benchmarks.trace import chrome_trace, trace
+from rac_benchmarks.bench.machine import describe_machine
+from rac_benchmarks.bench.measure import benchmark, pixels_of, shuffled_samples
+from rac_benchmarks.bench.report import Report, report_text
+from rac_benchmarks.bench.trace import chrome_trace, trace
 from rac_runtime import Classifier, RacError, Result
-from rac_runtime.bundle import Bundle
 from rac_runtime.errors import summary
-from rac_runtime.gpu.executor import SCHEDULES
-from rac_runtime.gpu.lanes import assign_lanes
-from rac_runtime.images import Pixels
-from rac_runtime.storage import to_json
+from rac_runtime.execute.gpu.executor import SCHEDULES
+from rac_runtime.execute.gpu.lanes import assign_lanes
+from rac_runtime.format.bundle import Bundle
+from rac_runtime.format.storage import to_json
+from rac_runtime.pixels.images import Pixels
 
 POLICIES = ("auto", "rac", "compound")
 ABOUT, BUNDLES, IMAGES, DECISIONS, FIXTURES = "kit.json", "bundles.zip", "images.zip", "cpu.npz", "tests.zip"

@@ -7,17 +7,17 @@ from pathlib import Path
 
 import click
 
-from rac_benchmarks.machine import describe_machine, installed_cpu_engines, installed_versions
+from rac_benchmarks.bench.machine import describe_machine, installed_cpu_engines, installed_versions
+from rac_export.checks.trust import verify_engines
+from rac_export.convert.tensorrt_build import installed_library, too_old
 from rac_export.export import export
-from rac_export.tensorrt_build import installed_library, too_old
-from rac_export.trust import verify_engines
 from rac_runtime import Classifier, RacError
-from rac_runtime.bundle import Bundle
-from rac_runtime.commands import PATH, choice, command, printable
+from rac_runtime.commands.base import PATH, choice, command
 from rac_runtime.engines.onnxruntime import CUDA
-from rac_runtime.errors import require, summary
-from rac_runtime.gpu.device import CudaDevice, is_jetson
-from rac_runtime.gpu.executor import SCHEDULES
+from rac_runtime.errors import printable, require, summary
+from rac_runtime.execute.gpu.device import CudaDevice, is_jetson
+from rac_runtime.execute.gpu.executor import SCHEDULES
+from rac_runtime.format.bundle import Bundle
 
 SELF_TEST = Path(__file__).parent / "data" / "self-test"
 

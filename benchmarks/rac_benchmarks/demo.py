@@ -8,14 +8,14 @@ import click
 import numpy as np
 from PIL import Image
 
-from rac_benchmarks.cli import main as bench
+from rac_benchmarks.bench.cli import main as bench
 from rac_calibration.cli import main as calibrate
 from rac_export.cli import main as export
 from rac_runtime import RacError
 from rac_runtime.cli import main as run
-from rac_runtime.commands import PATH, command
+from rac_runtime.commands.base import PATH, command
 from rac_runtime.errors import require
-from rac_runtime.storage import check_place
+from rac_runtime.format.storage import check_place
 from rac_training.cli import main as train
 
 DATA = Path(__file__).parent / "data" / "fashion-mnist.npz"

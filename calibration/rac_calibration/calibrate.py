@@ -12,27 +12,28 @@ import torch
 from torch import Tensor, nn
 
 from rac_calibration.auto import PROFILE, AutoPolicy
-from rac_calibration.capture import capture
-from rac_calibration.gates import SoftmaxGate
-from rac_calibration.graph import Graph
-from rac_calibration.job import prepared_job
+from rac_calibration.auto.pool import Pool
+from rac_calibration.graph.capture import capture
+from rac_calibration.graph.operations import Graph
+from rac_calibration.graph.trunk import float_copy
+from rac_calibration.parts.gates import SoftmaxGate
 from rac_calibration.policy import Design, Policy
-from rac_calibration.pool import Pool
+from rac_calibration.prepare.inputs import Inputs
+from rac_calibration.prepare.job import prepared_job
+from rac_calibration.prepare.sanity import check_size
 from rac_calibration.report import report_page
 from rac_calibration.run import Run, plan_of
-from rac_calibration.sanity import check_size
-from rac_calibration.trunk import float_copy
 from rac_runtime import Preprocessing, RacError
-from rac_runtime.bundle import Manifest
 from rac_runtime.costs import CostProfile
-from rac_runtime.folders import as_text
-from rac_runtime.images import ImageSource
-from rac_runtime.plan import IMAGES
+from rac_runtime.format.manifest import Manifest
+from rac_runtime.format.plan import IMAGES
+from rac_runtime.format.storage import REPORT
+from rac_runtime.labelled.folders import as_text
+from rac_runtime.pixels.images import ImageSource
 from rac_runtime.quality import compare
-from rac_runtime.storage import REPORT
-from rac_training.datasets import Samples, own_classes
+from rac_training.data.datasets import Samples, own_classes
+from rac_training.models.zoos import carried_preprocessing
 from rac_training.options import complete
-from rac_training.zoos import carried_preprocessing
 
 _KEPT_IMAGES = 5000
 _KEPT_BYTES = 512 << 20
@@ -94,6 +95,20 @@ def calibrate(
     sources = [validation[row][0] for row in kept.origins.tolist()] if isinstance(validation, list) else []
     return _with_report(
         run, design, [Path(s).name if isinstance(s, str | os.PathLike) else "" for s in sources]
+    )
+
+
+def calibrate_inputs(inputs: Inputs, policy: Policy, workspace: Path) -> Run:
+    return calibrate(
+        inputs.model,
+        inputs.training,
+        inputs.validation,
+        classes=inputs.classes,
+        preprocessing=inputs.preprocessing,
+        policy=policy,
+        unlabelled=inputs.unlabelled,
+        expected_accuracy=inputs.expected_accuracy,
+        resume=workspace,
     )
 
 

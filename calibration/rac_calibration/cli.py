@@ -7,14 +7,15 @@ import click
 
 from rac_calibration.policy_options import add_policy_options, auto_policy, build_policy, policy_named
 from rac_runtime import RacError
-from rac_runtime.commands import PATH, command
-from rac_runtime.labelled.options import table_options
-from rac_runtime.quantities import percent
-from rac_runtime.storage import REPORT, check_replaceable
-from rac_runtime.summary import calibration_tables
+from rac_runtime.commands.base import PATH, command
+from rac_runtime.commands.quantities import percent
+from rac_runtime.commands.table_options import table_options
+from rac_runtime.format.storage import REPORT, check_replaceable
+from rac_runtime.report.summary import calibration_tables
 from rac_training.options import MODELS, PIXEL_OPTIONS, model_options
 
 if TYPE_CHECKING:
+    from rac_calibration.policy import Policy
     from rac_calibration.run import Run
 
 _INPUTS = [
@@ -52,10 +53,7 @@ def main(output: Path, policy: str | None, **options: Any) -> None:
         run = _search_again(given)
         run.save(output)
     else:
-        from rac_calibration.inputs import read_inputs
-
-        built = build_policy(policy, settings)
-        run = read_inputs(**{name: options[name] for name in _INPUTS}).write_run(built, output)
+        run = _calibrate(build_policy(policy, settings), {name: options[name] for name in _INPUTS}, output)
     click.echo(
         f"Wrote {output}, with {output / REPORT}. Both hold some of your photos. "
         f"On the {run.comparison.images} validation images:"
@@ -64,6 +62,18 @@ def main(output: Path, policy: str | None, **options: Any) -> None:
 
 
 add_policy_options(main)
+
+
+def _calibrate(policy: "Policy", options: dict[str, Any], output: Path) -> "Run":
+    from rac_calibration.calibrate import calibrate_inputs
+    from rac_calibration.prepare.inputs import read_inputs
+    from rac_calibration.prepare.saved_steps import resumable
+
+    inputs, target = read_inputs(**options), output.resolve()
+    with resumable(target.with_name(f"{target.name}.resume")) as workspace:
+        run = calibrate_inputs(inputs, policy, workspace)
+        run.save(output)
+    return run
 
 
 def _search_again(given: dict[str, Any]) -> "Run":

@@ -7,20 +7,22 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from rac_calibration.capture import capture
-from rac_calibration.fusion import Fusion
-from rac_calibration.gates import ArgmaxGate, SoftmaxGate
-from rac_calibration.graph import Graph
-from rac_calibration.policy import Design, Job, outputs_of, trunk_batches
-from rac_calibration.run import first_verdict
-from rac_calibration.small_nets import MIN_SIDE, parameter_count
-from rac_calibration.specialists import even_odds, learn_classes
-from rac_calibration.teaching import Budget, check_minutes
-from rac_calibration.tolerance import mirrored, tolerated
+from rac_calibration.graph.capture import capture
+from rac_calibration.graph.operations import Graph
+from rac_calibration.parts.augmentation import mirrored, tolerated
+from rac_calibration.parts.fusion import Fusion
+from rac_calibration.parts.gates import ArgmaxGate, SoftmaxGate, first_verdict
+from rac_calibration.parts.small_nets import MIN_SIDE, parameter_count
+from rac_calibration.parts.specialists import even_odds, learn_classes
+from rac_calibration.parts.teaching import Budget, check_minutes
+from rac_calibration.policy import Design
+from rac_calibration.prepare.job import Job
+from rac_calibration.prepare.passes import outputs_of, trunk_batches
 from rac_runtime import RacError
 from rac_runtime.confusion import MAX_ANCHORS, THETA, Anchor, confusion_matrix, find_anchors
 from rac_runtime.errors import log
-from rac_runtime.plan import ACTION, IMAGES, LABEL, TensorSpec, Threshold
+from rac_runtime.format.plan import IMAGES, TensorSpec, Threshold
+from rac_runtime.format.verdicts import ACTION, LABEL
 
 _THRESHOLDS = torch.linspace(0, 10, 51).sigmoid().tolist()
 _FEWEST_ANSWERS = 5

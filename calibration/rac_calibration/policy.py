@@ -1,38 +1,17 @@
 """What a policy is given, and what it hands back."""
 
-import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from tqdm import tqdm
 
-from rac_calibration.gates import SoftmaxGate
-from rac_calibration.graph import Graph
-from rac_calibration.progress import Progress
-from rac_calibration.run import first_verdict
-from rac_calibration.trunk import Trunk
-from rac_runtime import Preprocessing, Result
-from rac_runtime.plan import OperatingPoint, Shortcut, Threshold
-from rac_training.stored_images import StoredImages
-
-_PIXELS_PER_BATCH = 32 * 64 * 64
-_MAX_BATCH = 32
-
-
-@dataclass(frozen=True)
-class Job:
-    trunk: Trunk
-    classes: Sequence[str]
-    preprocessing: Preprocessing
-    training: StoredImages
-    validation: StoredImages
-    frames: StoredImages
-    """Unlabelled images, often none."""
-    progress: Progress
+from rac_calibration.graph.operations import Graph
+from rac_calibration.parts.gates import SoftmaxGate, first_verdict
+from rac_calibration.prepare.job import Job
+from rac_runtime import Result
+from rac_runtime.format.plan import OperatingPoint, Shortcut, Threshold
 
 
 @dataclass(frozen=True)
@@ -68,20 +47,3 @@ class Design:
 
 class Policy(Protocol):
     def design(self, job: Job) -> Design: ...
-
-
-def trunk_batches(images: StoredImages, title: str) -> Iterator[Tensor]:
-    """Batches small enough to keep every activation of a trunk in memory, with a progress bar."""
-    height, width, _ = images.file.shape
-    size = min(_MAX_BATCH, math.ceil(_PIXELS_PER_BATCH / (height * width)))
-    yield from tqdm(images.batches(size), title, math.ceil(len(images) / size), leave=False, disable=None)
-
-
-def outputs_of(graph: Graph, batches: Iterable[Tensor], *thresholds: Tensor) -> Tensor:
-    """A graph's first output for every image."""
-    # In one buffer: small tensors kept between large freed ones would fragment the heap.
-    rows = bytearray()
-    for images in batches:
-        rows += graph(images, *thresholds)[0].numpy().tobytes()
-    shape = graph.structure.specs[graph.structure.outputs[0]].shape
-    return torch.frombuffer(rows, dtype=torch.float32).view(-1, *shape)

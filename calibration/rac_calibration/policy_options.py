@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from rac_runtime import RacError
-from rac_runtime.commands import PATH, choice, numbers
+from rac_runtime.commands.base import PATH, choice, numbers
+from rac_runtime.commands.quantities import minutes, multiple, percent
 from rac_runtime.costs import CostProfile
-from rac_runtime.quantities import minutes, multiple, percent
 
 if TYPE_CHECKING:
     from rac_calibration.auto import AutoPolicy

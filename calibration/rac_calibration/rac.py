@@ -7,18 +7,19 @@ from dataclasses import astuple, dataclass, field
 import torch
 from torch import Tensor
 
-from rac_calibration.banks import MAX_BANK_WEIGHTS, Bank, BankFamily, train_banks
-from rac_calibration.capture import capture
-from rac_calibration.features import Features, Tap
-from rac_calibration.fusion import Fusion
-from rac_calibration.gates import EarlyGate, FinalGate
-from rac_calibration.graph import Graph
-from rac_calibration.policy import Design, Job
-from rac_calibration.relevance import class_relevance
-from rac_calibration.run import first_verdict
+from rac_calibration.graph.capture import capture
+from rac_calibration.graph.operations import Graph
+from rac_calibration.graph.trunk import Layer, Trunk
+from rac_calibration.parts.banks import MAX_BANK_WEIGHTS, Bank, BankFamily, train_banks
+from rac_calibration.parts.features import Features, Tap
+from rac_calibration.parts.fusion import Fusion
+from rac_calibration.parts.gates import EarlyGate, FinalGate, first_verdict
+from rac_calibration.parts.relevance import class_relevance
+from rac_calibration.policy import Design
+from rac_calibration.prepare.job import Job
 from rac_calibration.search import (
-    DELTAS,
-    Setting,
+    PAPER_DELTAS,
+    BankSetting,
     Targets,
     candidate_ks,
     candidate_layers,
@@ -26,11 +27,10 @@ from rac_calibration.search import (
     choose,
     given_layers,
 )
-from rac_calibration.trunk import Layer, Trunk
 from rac_runtime import RacError, Result
-from rac_runtime.bundle import as_evidence
 from rac_runtime.errors import log
-from rac_runtime.plan import TensorSpec, Threshold
+from rac_runtime.format.bundle import as_evidence
+from rac_runtime.format.plan import TensorSpec, Threshold
 from rac_runtime.quality import measure
 
 _MAX_UNITS = 65_536
@@ -70,7 +70,7 @@ class FittedBanks:
                 job.training.labels,
                 self.relevance[layer.number],
                 widths,
-                progress=job.progress,
+                steps=job.steps,
             )
             logits = family.scores(validation.files[tap])
             for k in ks:
@@ -80,7 +80,7 @@ class FittedBanks:
     def group(self, layers: Sequence[int], k: int) -> list[_Candidate]:
         return [self._candidates[number, k] for number in layers]
 
-    def settings(self, layers: Sequence[int], k: int, deltas: Sequence[float]) -> Iterator[Setting]:
+    def settings(self, layers: Sequence[int], k: int, deltas: Sequence[float]) -> Iterator[BankSetting]:
         group = self.group(layers, k)
         banks = [candidate.logits for candidate in group]
         # Fusion sets confidences and the guess that goes with no decision, which the targets ignore.
@@ -92,7 +92,7 @@ class FittedBanks:
         for delta in deltas:
             result = first_verdict([early(*banks, torch.tensor([delta])), final])
             quality = measure(result, self._labels.numpy(), trunk_labels, exit_ops)
-            yield Setting(tuple(layers), k, delta, quality)
+            yield BankSetting(tuple(layers), k, delta, quality)
 
 
 @dataclass(frozen=True)
@@ -131,18 +131,18 @@ class RacPolicy:
             settings={"policy": "rac", "layers": setting.layers, "k": setting.k, "delta": setting.delta},
             evidence=as_evidence(fitted.relevance),
             result=result_at(setting.delta),
-            sweep=list(map(result_at, DELTAS)),
+            sweep=list(map(result_at, PAPER_DELTAS)),
             trunk_logits=trunk_logits,
             labels=labels,
         )
 
-    def _choose(self, fitted: FittedBanks, layers: list[int], ks: list[int], labels: Tensor) -> Setting:
+    def _choose(self, fitted: FittedBanks, layers: list[int], ks: list[int], labels: Tensor) -> BankSetting:
         right = int((fitted.trunk_logits.argmax(1) == labels).sum())
         settings = [
             setting
             for group in (candidate_pairs(layers) if self.layers is None else [tuple(layers)])
             for k in ks
-            for setting in fitted.settings(group, k, DELTAS if self.delta is None else [self.delta])
+            for setting in fitted.settings(group, k, PAPER_DELTAS if self.delta is None else [self.delta])
         ]
         best, standing = choose(settings, self.targets, right, len(labels) - right)
         log.log(

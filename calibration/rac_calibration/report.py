@@ -7,9 +7,10 @@ import numpy as np
 
 from rac_calibration.policy import Design
 from rac_calibration.run import Run
-from rac_runtime.page import Findings, Latencies, TradeOff, render
-from rac_runtime.quality import Quality, percent_of
-from rac_runtime.summary import calibration_tables
+from rac_runtime.format.figures import Quality
+from rac_runtime.quality import percent_of
+from rac_runtime.report.page import Findings, Latencies, TradeOff, render
+from rac_runtime.report.summary import calibration_tables
 
 
 def report_page(run: Run, design: Design, files: Sequence[str]) -> bytes:

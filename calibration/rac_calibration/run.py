@@ -12,14 +12,17 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError
 from torch import Tensor
 
-from rac_calibration.graph import Graph
-from rac_calibration.trunk import Trunk
+from rac_calibration.graph.operations import Graph
+from rac_calibration.graph.trunk import Trunk
+from rac_calibration.parts.gates import first_verdict
 from rac_runtime import Result
-from rac_runtime.bundle import EVIDENCE, MANIFEST, DescribedFolder, Manifest, pack_arrays, part_file
-from rac_runtime.images import Pixels
-from rac_runtime.plan import IMAGES, OperatingPoint, Part, Plan, Shortcut, Stage, Threshold
-from rac_runtime.quality import Comparison, Labels
-from rac_runtime.storage import REPORT, StoredFolder, to_json, writing_folder
+from rac_runtime.format.bundle import EVIDENCE, MANIFEST, DescribedFolder, pack_arrays, part_file
+from rac_runtime.format.figures import Comparison
+from rac_runtime.format.manifest import Manifest
+from rac_runtime.format.plan import IMAGES, OperatingPoint, Part, Plan, Shortcut, Stage, Threshold
+from rac_runtime.format.storage import REPORT, StoredFolder, to_json, writing_folder
+from rac_runtime.pixels.images import Pixels
+from rac_runtime.quality import Labels
 
 _VALIDATION = "validation.npz"
 _BATCH = 32
@@ -51,10 +54,6 @@ def plan_of(
         points=points,
         shortcut=shortcut,
     )
-
-
-def first_verdict(verdicts: Sequence[Tensor]) -> Result:
-    return Result.of_first_verdicts(torch.stack(list(verdicts)).numpy())
 
 
 def read_graph(folder: StoredFolder, part: Part) -> Graph:

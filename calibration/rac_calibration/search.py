@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import NormalDist
 
-from rac_calibration.trunk import Layer, Trunk
+from rac_calibration.graph.trunk import Layer, Trunk
 from rac_runtime import RacError
-from rac_runtime.quality import Quality
+from rac_runtime.format.figures import Quality
 
-DELTAS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
+PAPER_DELTAS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
 # Earlier maps are not class-specific, and later ones save nothing and repeat the trunk's mistakes.
 _COST_RANGE = (1 / 3, 0.95)
 _MAX_CANDIDATES = 16
@@ -20,7 +20,7 @@ _AS_CHEAP = 1.02  # too small a saving to give up right answers for
 
 
 @dataclass(frozen=True)
-class Setting:
+class BankSetting:
     layers: tuple[int, ...]
     k: int
     delta: float
@@ -49,7 +49,9 @@ class Targets:
         return round(sum(miss for miss in misses if miss > 0) / 100, 6)
 
 
-def choose(settings: Sequence[Setting], targets: Targets, right: int, wrong: int) -> tuple[Setting, str]:
+def choose(
+    settings: Sequence[BankSetting], targets: Targets, right: int, wrong: int
+) -> tuple[BankSetting, str]:
     """The most correct of the cheapest settings that meet the targets, and how firmly they meet them.
 
     Each looser standard applies only if no setting passes the one before.

@@ -1,15 +1,10 @@
 """What the user asks of the auto policy."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
-import torch
-from torch import Tensor
-
 from rac_runtime import RacError
-from rac_runtime.folders import class_label
-
-_MOST_CARE = 30.0
+from rac_runtime.labelled.folders import class_label
 
 
 @dataclass(frozen=True)
@@ -38,7 +33,7 @@ class Guarantees:
         if self.abstain is not None and self.max_error is not None:
             raise RacError("give a no-decision budget or a max error, not both: each decides the other")
 
-    def protected(self, classes: Sequence[str], validation_labels: Tensor) -> list[int]:
+    def protected(self, classes: Sequence[str], validation_labels: Container[int]) -> list[int]:
         names = [self.protect] if isinstance(self.protect, str) else self.protect
         labels = sorted({class_label(name, classes, f"the protected class {name!r}") for name in names})
         if absent := [label for label in labels if label not in validation_labels]:
@@ -46,9 +41,3 @@ class Guarantees:
                 f"the protected class {classes[absent[0]]} has no validation images to check it on"
             )
         return labels
-
-
-def class_care(class_sizes: Tensor, protected: Sequence[int]) -> Tensor:
-    """How much a doubt counts, by class. Plain accuracy would give up a rare class for almost nothing."""
-    care = (class_sizes.float().mean() / 2 / class_sizes).clamp(1, _MOST_CARE)
-    return care.index_fill(0, torch.tensor(protected, dtype=torch.long), _MOST_CARE)

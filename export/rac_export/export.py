@@ -8,27 +8,20 @@ from typing import TYPE_CHECKING, get_args
 import msgspec
 from msgspec.structs import replace
 
-from rac_export.reference import Reference
-from rac_export.tensorrt_build import EngineBuilder
-from rac_export.trust import describe, rechecked, verify_engines, without_photos
+from rac_export.checks.reference import Reference
+from rac_export.checks.trust import describe, rechecked, verify_engines, without_photos
+from rac_export.convert.tensorrt_build import EngineBuilder
 from rac_runtime import RacError
-from rac_runtime.bundle import (
-    DEFAULT_BATCH,
-    MANIFEST,
-    REFERENCE,
-    Bundle,
-    Manifest,
-    Precision,
-    part_file,
-)
 from rac_runtime.engines import CPU_ENGINES
 from rac_runtime.errors import log, require
-from rac_runtime.gpu.device import CudaDevice
-from rac_runtime.images import Pixels
+from rac_runtime.execute.gpu.device import CudaDevice
+from rac_runtime.format.bundle import DEFAULT_BATCH, MANIFEST, REFERENCE, Bundle, part_file
+from rac_runtime.format.manifest import Manifest, Precision
+from rac_runtime.format.storage import FolderDraft, stored_kind, to_json, writing_folder
 from rac_runtime.labelled import in_batches, read_labelled
+from rac_runtime.pixels.images import Pixels
 from rac_runtime.quality import Labels
-from rac_runtime.storage import FolderDraft, stored_kind, to_json, writing_folder
-from rac_runtime.summary import recheck_table
+from rac_runtime.report.summary import recheck_table
 
 if TYPE_CHECKING:
     from rac_calibration.run import Run
@@ -128,7 +121,7 @@ def _write_run(
 ) -> tuple[Reference, Labelled | None]:
     """Also returns the images to recheck on, if that is called for."""
     from rac_calibration.run import Run
-    from rac_export.from_run import write_run
+    from rac_export.convert.from_run import write_run
 
     run = source if isinstance(source, Run) else Run.load(source)
     labelled = _from_folder(validation, run.manifest) if validation is not None else None

@@ -8,15 +8,15 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from rac_calibration.graph import Graph, Ref
+from rac_calibration.graph.operations import Graph, Ref
 from rac_calibration.run import read_graph
-from rac_export.fusing.lowering import Piece, lowered
-from rac_export.fusing.source import kernel_source
-from rac_export.simplify import simplified
+from rac_export.convert.fusing.lowering import Piece, lowered
+from rac_export.convert.fusing.source import kernel_source
+from rac_export.convert.simplify import simplified
 from rac_runtime import RacError
-from rac_runtime.bundle import Bundle, part_file
 from rac_runtime.engines.base import Buffer, Compile, Launch, Placement, array_at
-from rac_runtime.plan import Part
+from rac_runtime.format.bundle import Bundle, part_file
+from rac_runtime.format.plan import Part
 
 Step = Callable[[dict[str, Tensor], int], None]
 """Reads values by name and adds its own, for a batch of that size. A part's outputs are filled in place."""

@@ -11,10 +11,10 @@ from pathlib import Path
 
 import click
 
-from rac_runtime.commands import PATH, command
+from rac_runtime.commands.base import PATH, command
 from rac_runtime.embedding import ABI
 from rac_runtime.errors import RacError
-from rac_runtime.storage import check_place, write_file
+from rac_runtime.format.storage import check_place, write_file
 
 _SOURCES = Path(__file__).parent / "c"
 _HEADER, _LIBRARY = "include/rac.h", "lib/librac.so"

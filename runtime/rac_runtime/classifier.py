@@ -12,16 +12,17 @@ from typing import Any, Literal
 
 import numpy as np
 
-from rac_runtime.bundle import Precision
-from rac_runtime.counters import Counters, Tally
-from rac_runtime.cpu import available_cores
+from rac_runtime.cores import available_cores
 from rac_runtime.errors import BadArgument, RacError
-from rac_runtime.images import Pixels, Preprocessing
-from rac_runtime.intake import Batch, at_once, batches_of, is_a_stream, one_image
-from rac_runtime.interchange import stream_handle
-from rac_runtime.plan import Decision, OperatingPoint, Result
-from rac_runtime.session import Options, Session
-from rac_runtime.streaming import decoded_groups
+from rac_runtime.execute.counters import Counters, Tally
+from rac_runtime.execute.session import Options, Session
+from rac_runtime.format.manifest import Precision
+from rac_runtime.format.plan import OperatingPoint
+from rac_runtime.format.verdicts import Decision, Result
+from rac_runtime.pixels.images import Pixels, Preprocessing
+from rac_runtime.pixels.intake import Batch, at_once, batches_of, is_a_stream, one_image
+from rac_runtime.pixels.interchange import stream_handle
+from rac_runtime.pixels.read_ahead import decoded_groups
 
 OnError = Callable[[int, RacError], object]
 _LIVE_FRAMES_AHEAD = 2

@@ -10,12 +10,12 @@ from typing import Any
 
 import click
 
-from rac_runtime.bundle import MAX_BATCH
 from rac_runtime.classifier import Classifier
-from rac_runtime.commands import PATH, command, printable, runtime_options
-from rac_runtime.errors import RacError
-from rac_runtime.folders import image_files
-from rac_runtime.plan import Decision
+from rac_runtime.commands.base import PATH, command, runtime_options
+from rac_runtime.errors import RacError, printable
+from rac_runtime.format.bundle import MAX_BATCH
+from rac_runtime.format.verdicts import Decision
+from rac_runtime.labelled.folders import image_files
 
 
 class _Files:

@@ -15,9 +15,8 @@ from functools import lru_cache
 import numpy as np
 
 from rac_runtime.classifier import Classifier
-from rac_runtime.commands import printable
-from rac_runtime.errors import BadArgument, RacError, log, summary
-from rac_runtime.frames import FORMATS, Frame
+from rac_runtime.errors import BadArgument, RacError, log, printable, summary
+from rac_runtime.pixels.frames import FORMATS, Frame
 
 ABI = 1
 MAX_FRAMES = 1 << 20

@@ -57,3 +57,8 @@ def require(module: str) -> ModuleType:
         raise missing_package(error) from error
     except ImportError as error:
         raise RacError(f"{module} is installed but does not load: {summary(error)}") from error
+
+
+def printable(text: str) -> str:
+    """Escapes what would break a line or drive a terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

@@ -3,42 +3,12 @@
 from collections.abc import Sequence
 
 import numpy as np
-from msgspec import Struct
 from numpy.typing import NDArray
 
-from rac_runtime.plan import Result
+from rac_runtime.format.figures import ClassCounts, Comparison, Quality
+from rac_runtime.format.verdicts import Result
 
 Labels = NDArray[np.int64]
-
-
-class Quality(Struct, frozen=True):
-    """Percentages, but for `ops`. FNR or TNR is None where the trunk has no right or no wrong answer."""
-
-    accuracy: float
-    correct: float
-    no_decision: float
-    wrong: float
-    fnr: float | None
-    tnr: float | None
-    early: float
-    ops: float
-
-
-class ClassCounts(Struct, frozen=True, array_like=True):
-    label: int
-    images: int
-    right: int
-    trunk_right: int
-
-
-class Comparison(Struct, frozen=True):
-    images: int
-    ours: Quality
-    max_softmax: Quality
-    whole: Quality
-    exit_shares: list[float]
-    added_parameters: int
-    classes: list[ClassCounts] = []
 
 
 def measure(result: Result, labels: Labels, trunk_labels: Labels, exit_ops: Sequence[float]) -> Quality:

@@ -2,14 +2,14 @@ import json
 
 import pytest
 
-from rac_benchmarks import bench
-from rac_benchmarks.cli import main
-from rac_benchmarks.energy import Sensor
-from rac_benchmarks.report import report_text
-from rac_benchmarks.trace import chrome_trace, trace
+from rac_benchmarks.bench import measure as bench
+from rac_benchmarks.bench.cli import main
+from rac_benchmarks.bench.energy import Sensor
+from rac_benchmarks.bench.report import report_text
+from rac_benchmarks.bench.trace import chrome_trace, trace
 from rac_runtime import Classifier
-from rac_runtime.bundle import Bundle
-from rac_runtime.gpu.executor import SCHEDULES
+from rac_runtime.execute.gpu.executor import SCHEDULES
+from rac_runtime.format.bundle import Bundle
 from tests.support import STORED, error_of, succeeds
 
 FIGURES = '{"speed_up": 2, "ours": {}, "whole": {}, "quality": {}}'

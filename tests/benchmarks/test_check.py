@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from rac_benchmarks.check import conflicts, main
-from rac_runtime.bundle import Bundle, pack_arrays
+from rac_runtime.format.bundle import Bundle, pack_arrays
 from tests.simulation.tensorrt import stand_in
 from tests.support import invoke, rewrite, succeeds
 

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from rac_benchmarks import machine
-from rac_benchmarks.energy import NoSensor, Sensor, find_sensor
+from rac_benchmarks.bench import machine
+from rac_benchmarks.bench.energy import NoSensor, Sensor, find_sensor
 
 I2C = "sys/bus/i2c/drivers"
 RAPL = "sys/class/powercap/intel-rapl"

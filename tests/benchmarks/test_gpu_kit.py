@@ -13,7 +13,7 @@ from gpu_kit.archive import REHEARSAL, STEPS, findings_in, read_archive, write_r
 from gpu_kit.packing import unpack
 from gpu_kit.steps import ABOUT, BUNDLES
 from rac_calibration.run import Run
-from rac_runtime.bundle import Bundle
+from rac_runtime.format.bundle import Bundle
 from tests.support import error_of, succeeds
 
 REHEARSED = ("decisions", "trace", "sanitizer")

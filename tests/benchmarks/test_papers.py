@@ -6,14 +6,15 @@ import numpy as np
 import pytest
 from scipy.io import savemat
 
-from rac_benchmarks import attack, bench
+from rac_benchmarks.bench import measure as bench
 from rac_benchmarks.papers import measures, published, subject
 from rac_benchmarks.papers.cli import main
 from rac_benchmarks.papers.setups import as_published, read_setups
 from rac_benchmarks.papers.tables import TABLES, markdown
-from rac_calibration.trunk import capture_trunk
+from rac_benchmarks.stress import attack
+from rac_calibration.graph.trunk import capture_trunk
 from rac_runtime import Preprocessing
-from rac_training.models import build_model
+from rac_training.models.building import build_model
 from tests.models import random_images
 from tests.support import error_of, succeeds
 

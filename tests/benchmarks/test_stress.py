@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from rac_benchmarks.corruptions import CORRUPTIONS
-from rac_benchmarks.stress_cli import main
+from rac_benchmarks.stress.cli import main
+from rac_benchmarks.stress.corruptions import CORRUPTIONS
 from rac_runtime import Classifier
 from tests.support import error_of, invoke, labelled_files, succeeds
 
@@ -66,7 +66,7 @@ def test_the_figures_are_the_bundle_s_own_at_its_clean_thresholds(bundle, run_fo
 
 
 def test_examples_are_whole_pixels_at_the_stated_distance(compound_folder):
-    from rac_benchmarks.attack import adversarial_examples
+    from rac_benchmarks.stress.attack import adversarial_examples
     from rac_calibration.run import Run
 
     run = Run.load(compound_folder)

@@ -6,12 +6,12 @@ import pytest
 import torch
 from PIL import Image
 
-from rac_benchmarks.cli import main as bench
+from rac_benchmarks.bench.cli import main as bench
 from rac_calibration.auto import AutoPolicy
+from rac_calibration.auto.candidates import like_validation
+from rac_calibration.auto.pool import Pool
 from rac_calibration.calibrate import calibrate, retarget
-from rac_calibration.candidates import frames_fit
 from rac_calibration.cli import main
-from rac_calibration.pool import Pool
 from rac_calibration.run import Run
 from rac_calibration.targets import Guarantees
 from rac_export.export import export
@@ -20,7 +20,7 @@ from rac_runtime.cli import main as run_command
 from rac_runtime.costs import CostProfile
 from rac_runtime.engines.onnxruntime import OnnxRuntimeEngine
 from rac_runtime.quality import measure
-from rac_training.weights import load_weights, read_record
+from rac_training.models.weights import load_weights, read_record
 from tests.models import SmallNet
 from tests.support import contents, error_of, labelled_files, succeeds
 
@@ -73,7 +73,7 @@ def test_the_safest_thresholds_give_the_whole_model_s_labels(auto_bundle, images
 
 @pytest.mark.parametrize("parts", [["front"], ["bank"]])
 def test_with_nothing_certified_the_default_runs_the_trunk_alone(auto, parts, tmp_path, monkeypatch):
-    monkeypatch.setattr("rac_calibration.certification.drop_p", lambda *_: 1.0)
+    monkeypatch.setattr("rac_calibration.auto.certification.drop_p", lambda *_: 1.0)
     run = retarget(auto, AutoPolicy(Guarantees(max_accuracy_drop=3), parts=parts))
     assert run.comparison.ours.ops == pytest.approx(1, abs=0.001)
     export(run, tmp_path / "bundle")
@@ -140,8 +140,8 @@ def test_frames_that_are_easier_than_the_validation_images_are_not_used(auto):
     logits = Pool.from_files(auto.files).logits["trunk"]
     validation, frames = logits[:300], logits[300:]
     easy = frames[frames.softmax(1).amax(1) > 0.8]
-    assert frames_fit(torch.cat([validation, frames]), 300)
-    assert not frames_fit(torch.cat([validation, easy]), 300)
+    assert like_validation(torch.cat([validation, frames]), 300)
+    assert not like_validation(torch.cat([validation, easy]), 300)
 
 
 def test_a_device_s_profile_from_the_benchmark_guides_a_new_search(auto_folder, auto_bundle, data, tmp_path):

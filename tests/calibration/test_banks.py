@@ -1,8 +1,8 @@
 import torch
 
-from rac_calibration.banks import train_banks
-from rac_calibration.features import FeatureFile, Tap
-from rac_calibration.trunk import Layer
+from rac_calibration.graph.trunk import Layer
+from rac_calibration.parts.banks import train_banks
+from rac_calibration.parts.features import FeatureFile, Tap
 
 
 def test_each_class_learns_from_its_own_top_maps_alone(tmp_path):

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from rac_calibration.bounds import RISK, allowed_count, classes_that_lose, drop_p, rate_p
+from rac_calibration.proof.bounds import RISK, allowed_count, classes_that_lose, drop_p, rate_p
 
 
 @pytest.mark.parametrize(("images", "limit"), [(40, 0.1), (120, 0.03), (60, 0.0)])

@@ -10,14 +10,14 @@ from torch import nn
 
 from rac_calibration.calibrate import calibrate
 from rac_calibration.cli import main
-from rac_calibration.progress import locked
+from rac_calibration.prepare.saved_steps import locked
 from rac_calibration.rac import RacPolicy
 from rac_calibration.run import Run
 from rac_export.export import export
 from rac_runtime import Classifier, Preprocessing, RacError
 from rac_runtime.quality import measure
-from rac_training.datasets import Labelled
-from rac_training.weights import load_weights, read_record
+from rac_training.data.datasets import Labelled
+from rac_training.models.weights import load_weights, read_record
 from tests.conftest import MODEL
 from tests.models import PIXELS, SmallNet
 from tests.support import contents, error_of, labelled_files, succeeds

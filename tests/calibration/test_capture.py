@@ -10,14 +10,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from rac_calibration.adaptive_pools import with_fixed_windows
-from rac_calibration.capture import check_exportable
-from rac_calibration.graph import Graph, Node, Ref, Structure
-from rac_calibration.relevance import propagate
-from rac_export.onnx_parts import to_onnx
+from rac_calibration.graph.adaptive_pools import with_fixed_windows
+from rac_calibration.graph.capture import check_exportable
+from rac_calibration.graph.operations import Graph, Node, Ref, Structure
+from rac_calibration.parts.relevance import propagate
+from rac_export.convert.onnx_parts import to_onnx
 from rac_runtime import RacError
-from rac_runtime.plan import TensorSpec
-from rac_training.normalise import Normalise
+from rac_runtime.format.plan import TensorSpec
+from rac_training.models.normalise import Normalise
 from tests.models import PIXELS, SmallNet, random_images, scrambled, trunk_of
 
 Outputs = namedtuple("Outputs", "logits aux")

@@ -8,10 +8,9 @@ import pytest
 import torch
 
 from rac_calibration.auto import AutoPolicy
-from rac_calibration.cascade import Setting, Trial
-from rac_calibration.gates import SoftmaxGate
-from rac_calibration.pool import TRUNK, Candidate, Pool
-from rac_calibration.run import first_verdict
+from rac_calibration.auto.cascade import Setting, Trial
+from rac_calibration.auto.pool import TRUNK, Candidate, Pool
+from rac_calibration.parts.gates import SoftmaxGate, first_verdict
 from rac_calibration.targets import Guarantees
 from rac_runtime import RacError
 from rac_runtime.costs import CostProfile
@@ -102,7 +101,7 @@ def test_few_images_leave_the_trunk_s_labels_and_say_how_many_it_takes(trunk):
     assert (points["fast"].setting.delta < 1, points["fast"].certified) == (True, False)
     message = certification.shortfalls["accuracy"]
     assert "300 validation images certify no useful early exits" in message
-    assert "more unlabelled frames" in message
+    assert "more unlabelled images" in message
 
 
 def test_no_images_are_asked_for_where_none_would_help(trunk):

@@ -5,18 +5,18 @@ import numpy as np
 import pytest
 import torch
 
-from rac_benchmarks.cli import main as bench
+from rac_benchmarks.bench.cli import main as bench
 from rac_calibration.cli import main
-from rac_calibration.gates import ArgmaxGate
+from rac_calibration.parts.gates import ArgmaxGate
 from rac_calibration.run import Run
 from rac_runtime import Classifier
-from rac_runtime.bundle import Bundle
 from rac_runtime.confusion import Anchor, confusion_matrix, find_anchors
-from rac_runtime.cpu import CpuExecutor
 from rac_runtime.engines.onnxruntime import OnnxRuntimeEngine
-from rac_runtime.gpu.lanes import assign_lanes
-from rac_runtime.plan import Action
-from rac_runtime.scheduler import Scheduler
+from rac_runtime.execute.cpu import CpuExecutor
+from rac_runtime.execute.gpu.lanes import assign_lanes
+from rac_runtime.execute.scheduler import Scheduler
+from rac_runtime.format.bundle import Bundle
+from rac_runtime.format.verdicts import Action
 from tests.support import succeeds
 
 # ResNet-18 on CIFAR-10, as printed in Compound CNNs.

@@ -5,11 +5,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rac_calibration.fused_gates import ExitGate, LastGate
-from rac_calibration.fusion import Fusion, OpenFusion
-from rac_calibration.gates import EarlyGate, FinalGate
-from rac_calibration.run import first_verdict
-from rac_runtime.plan import Action
+from rac_calibration.parts.fused_gates import ExitGate, LastGate
+from rac_calibration.parts.fusion import Fusion, OpenFusion
+from rac_calibration.parts.gates import EarlyGate, FinalGate, first_verdict
+from rac_runtime.format.verdicts import Action
 
 
 def decide(banks, trunk, delta):

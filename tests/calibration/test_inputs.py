@@ -12,7 +12,7 @@ from torchvision.datasets import ImageFolder
 from rac_calibration.auto import AutoPolicy
 from rac_calibration.calibrate import calibrate
 from rac_calibration.cli import main
-from rac_calibration.inputs import read_inputs
+from rac_calibration.prepare.inputs import read_inputs
 from rac_calibration.rac import RacPolicy
 from rac_calibration.run import Run
 from rac_calibration.targets import Guarantees
@@ -20,11 +20,11 @@ from rac_export.export import export
 from rac_runtime import Classifier, Preprocessing, RacError
 from rac_runtime.costs import CostProfile
 from rac_training.cli import main as train
-from rac_training.datasets import Labelled
-from rac_training.normalise import Normalise
-from rac_training.scores import Scores
-from rac_training.stored_images import StoredImages
-from rac_training.weights import load_weights, read_record
+from rac_training.data.datasets import Labelled
+from rac_training.data.stored_images import StoredImages
+from rac_training.models.normalise import Normalise
+from rac_training.models.scores import Scores
+from rac_training.models.weights import load_weights, read_record
 from tests.conftest import MODEL
 from tests.models import PIXELS, SmallNet
 from tests.support import error_of, labelled_files, succeeds

@@ -6,10 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from rac_calibration.recheck import Recheck
+from rac_calibration.proof.recheck import Recheck
 from rac_runtime import RacError, Result
-from rac_runtime.bundle import Bundle
-from rac_runtime.plan import OperatingPoint
+from rac_runtime.format.bundle import Bundle
+from rac_runtime.format.plan import OperatingPoint
 from tests.support import STORED
 
 DELTA = 0.6

@@ -5,10 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from rac_calibration.capture import capture
-from rac_calibration.relevance import propagate, relevance_matrices
+from rac_calibration.graph.capture import capture
+from rac_calibration.parts.relevance import propagate, relevance_matrices
 from rac_runtime import RacError
-from rac_runtime.plan import TensorSpec
+from rac_runtime.format.plan import TensorSpec
 from tests.models import SmallNet, random_images, scrambled, trunk_of
 
 

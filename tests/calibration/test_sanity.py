@@ -12,9 +12,9 @@ from PIL import Image
 from torch import nn
 
 from rac_calibration.calibrate import calibrate
-from rac_calibration.class_order import better_outputs
+from rac_calibration.prepare.class_order import better_outputs
 from rac_runtime import Preprocessing, RacError
-from rac_training.weights import load_weights, read_record
+from rac_training.models.weights import load_weights, read_record
 from tests.models import SmallNet
 from tests.support import labelled_files
 

@@ -1,9 +1,9 @@
-from rac_calibration.search import Setting, Targets, choose
-from rac_runtime.quality import Quality
+from rac_calibration.search import BankSetting, Targets, choose
+from rac_runtime.format.figures import Quality
 
 
 def setting(ops, fnr=5.0, tnr=55.0, wrong=4.0, correct=85.0):
-    return Setting((1, 2), 16, 0.5, Quality(90.0, correct, 10.0, wrong, fnr, tnr, 90.0, ops))
+    return BankSetting((1, 2), 16, 0.5, Quality(90.0, correct, 10.0, wrong, fnr, tnr, 90.0, ops))
 
 
 def chosen(*settings, right=4600, wrong=400):

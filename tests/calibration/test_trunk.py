@@ -7,12 +7,12 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn.utils import prune
 
-from rac_calibration.graph import Graph
-from rac_calibration.relevance import propagate
+from rac_calibration.graph.operations import Graph
+from rac_calibration.parts.relevance import propagate
 from rac_runtime import Preprocessing, RacError
-from rac_training.architectures import ARCHITECTURES
-from rac_training.normalise import Normalise
-from rac_training.scores import WithSpareOutputs
+from rac_training.models.architectures import ARCHITECTURES
+from rac_training.models.normalise import Normalise
+from rac_training.models.scores import WithSpareOutputs
 from tests.models import PIXELS, SmallNet, random_images, scrambled, trunk_of
 
 

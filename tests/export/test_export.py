@@ -4,13 +4,13 @@ import numpy as np
 import onnx
 import pytest
 
-from rac_export import onnx_parts
-from rac_export.agreement import check_decisions
+from rac_export.checks.agreement import check_decisions
 from rac_export.cli import main
+from rac_export.convert import onnx_parts
 from rac_runtime import Classifier, RacError
-from rac_runtime.bundle import Bundle
 from rac_runtime.engines.base import Placement
 from rac_runtime.engines.tensorrt import TensorRtEngine
+from rac_runtime.format.bundle import Bundle
 from tests.support import contents, error_of, succeeds
 
 

@@ -10,15 +10,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from rac_calibration.capture import capture
-from rac_calibration.fused_gates import ExitGate, LastGate, ShortcutGate
-from rac_calibration.fusion import Fusion, OpenFusion
-from rac_calibration.gates import ArgmaxGate, EarlyGate, FinalGate, SoftmaxGate
-from rac_export.fusing.lowering import lowered
-from rac_export.fusing.source import kernel_source
+from rac_calibration.graph.capture import capture
+from rac_calibration.parts.fused_gates import ExitGate, LastGate, ShortcutGate
+from rac_calibration.parts.fusion import Fusion, OpenFusion
+from rac_calibration.parts.gates import ArgmaxGate, EarlyGate, FinalGate, SoftmaxGate
+from rac_export.convert.fusing.lowering import lowered
+from rac_export.convert.fusing.source import kernel_source
 from rac_runtime import Preprocessing
-from rac_runtime.plan import IMAGES, TensorSpec
-from rac_training.normalise import Normalise
+from rac_runtime.format.plan import IMAGES, TensorSpec
+from rac_training.models.normalise import Normalise
 from tests.simulation.generated import on_host
 from tests.simulation.pytorch import with_cudnn_s_operations
 

@@ -11,19 +11,19 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from torch import nn
 
-from rac_calibration.capture import capture
+from rac_calibration.graph.capture import capture
 from rac_calibration.run import Run, plan_of
-from rac_export import onnx_parts
 from rac_export.cli import main
+from rac_export.convert import onnx_parts
+from rac_export.convert.precision import narrowed, quantise
+from rac_export.convert.precision.survey import Range
+from rac_export.convert.simplify import simplified
 from rac_export.export import export
-from rac_export.precision import narrowed, quantise
-from rac_export.precision.survey import Range
-from rac_export.simplify import simplified
 from rac_runtime import Classifier, RacError
-from rac_runtime.bundle import Bundle
 from rac_runtime.engines.openvino import import_openvino
-from rac_runtime.plan import IMAGES, TensorSpec
-from rac_training.normalise import Normalise
+from rac_runtime.format.bundle import Bundle
+from rac_runtime.format.plan import IMAGES, TensorSpec
+from rac_training.models.normalise import Normalise
 from tests.models import PIXELS, random_images, scrambled
 from tests.support import STORED, error_of, succeeds
 
@@ -74,7 +74,7 @@ def test_the_recheck_records_what_the_bundle_gives(narrow, images, caplog):
 
 def test_a_precision_that_breaks_the_target_is_refused_with_its_figures(auto_folder, tmp_path, monkeypatch):
     monkeypatch.setattr(quantise, "balanced_rounding", lambda rows: np.rint(rows / 110) * 110)
-    monkeypatch.setattr("rac_export.trust._check_parts", lambda *_: None)
+    monkeypatch.setattr("rac_export.checks.trust._check_parts", lambda *_: None)
     message = error_of(main, auto_folder, "--precision", "int8", "-o", tmp_path / "out")
     assert (
         "in int8 breaks the" in message

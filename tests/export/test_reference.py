@@ -5,13 +5,13 @@ import pytest
 import torch
 
 from rac_calibration.run import Run
+from rac_export.checks.made_up import made_up_images
+from rac_export.checks.reference import Reference
+from rac_export.checks.trust import verify_engines
 from rac_export.cli import main as export
-from rac_export.made_up import made_up_images
-from rac_export.reference import Reference
-from rac_export.trust import verify_engines
 from rac_runtime import RacError
-from rac_runtime.bundle import Bundle
-from rac_runtime.scheduler import Scheduler
+from rac_runtime.execute.scheduler import Scheduler
+from rac_runtime.format.bundle import Bundle
 from tests.support import STORED, succeeds
 
 

@@ -6,7 +6,7 @@ import torch
 from gpu_kit.operations import operations
 from rac_export.torch_engine import OnGpu, _true_float32
 from rac_runtime import Classifier
-from rac_runtime.bundle import Bundle
+from rac_runtime.format.bundle import Bundle
 from tests.simulation.pytorch import torch_on
 
 POLICIES = ["auto", "rac", "compound"]

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from rac_benchmarks.machine import installed_cpu_engines
+from rac_benchmarks.bench.machine import installed_cpu_engines
 from rac_runtime import Classifier, Result
 from rac_runtime.build_c import main as build
 from tests.support import STORED, error_of, rewrite, succeeds

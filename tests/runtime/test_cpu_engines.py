@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from rac_runtime import Classifier, RacError
-from rac_runtime.bundle import Bundle
+from rac_runtime.format.bundle import Bundle
 from tests.support import STORED, rewrite
 
 needs_openvino = pytest.mark.skipif(not find_spec("openvino"), reason="OpenVINO is not installed")

@@ -13,10 +13,10 @@ from PIL import Image
 
 from rac_runtime import Classifier, Frame, Preprocessing, RacError, Result
 from rac_runtime.engines.base import array_at
-from rac_runtime.frames import FORMATS
-from rac_runtime.gpu.arrays import Resizer
-from rac_runtime.gpu.device import CudaDevice
-from rac_runtime.interchange import frames_of
+from rac_runtime.execute.gpu.arrays import Resizer
+from rac_runtime.execute.gpu.device import CudaDevice
+from rac_runtime.pixels.frames import FORMATS
+from rac_runtime.pixels.interchange import frames_of
 
 PACKED = {"rgb": [0, 1, 2], "bgr": [2, 1, 0], "rgba": [0, 1, 2, 0], "bgra": [2, 1, 0, 1], "grey": 0}
 sides = st.integers(1, 40).map(lambda half: 2 * half)

@@ -9,11 +9,11 @@ from importlib.util import find_spec
 import numpy as np
 import pytest
 
+from rac_benchmarks.bench.cli import main as bench
 from rac_benchmarks.check import main as check
-from rac_benchmarks.cli import main as bench
 from rac_export.export import export
 from rac_runtime import Classifier
-from rac_runtime.gpu.executor import SCHEDULES
+from rac_runtime.execute.gpu.executor import SCHEDULES
 from tests.support import succeeds
 
 pytestmark = pytest.mark.gpu

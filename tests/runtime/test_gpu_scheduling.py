@@ -12,14 +12,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rac_runtime import Classifier, RacError, Result
-from rac_runtime.bundle import Bundle
 from rac_runtime.engines.base import Placement
 from rac_runtime.engines.onnxruntime import OnnxCudaEngine
-from rac_runtime.gpu import compiler
-from rac_runtime.gpu.device import CudaDevice
-from rac_runtime.gpu.executor import SCHEDULES
-from rac_runtime.gpu.lanes import assign_lanes
-from rac_runtime.plan import Part, Stage
+from rac_runtime.execute.gpu import compiler
+from rac_runtime.execute.gpu.device import CudaDevice
+from rac_runtime.execute.gpu.executor import SCHEDULES
+from rac_runtime.execute.gpu.lanes import assign_lanes
+from rac_runtime.format.bundle import Bundle
+from rac_runtime.format.plan import Part, Stage
 from tests.simulation.fixtures import QueuedEngine
 from tests.support import STORED
 

@@ -14,8 +14,8 @@ from PIL import ExifTags, Image, ImageOps
 
 from rac_runtime import Preprocessing, RacError
 from rac_runtime.errors import UnreadableImage
-from rac_runtime.folders import image_files
 from rac_runtime.labelled import read_labelled
+from rac_runtime.labelled.folders import image_files
 from tests.image_files import png, pnm, tiff
 
 PIXELS = Preprocessing(4, 6, (0.5,), (0.5,))
@@ -257,7 +257,7 @@ def test_photos_are_found_and_read_by_their_content(tmp_path):
 
 def test_a_heic_photo_named_jpg_is_read_by_a_new_process(tmp_path):
     pytest.importorskip("pillow_heif").from_pillow(Image.new("RGB", (64, 48))).save(tmp_path / "a.jpg")
-    program = "import sys; from rac_runtime.images import decode; print(decode(sys.argv[1]).size)"
+    program = "import sys; from rac_runtime.pixels.images import decode; print(decode(sys.argv[1]).size)"
     assert subprocess.check_output([sys.executable, "-c", program, tmp_path / "a.jpg"]) == b"(64, 48)\n"
 
 

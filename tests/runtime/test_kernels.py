@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from rac_runtime.gpu import kernels
+from rac_runtime.execute.gpu import kernels
 
 SOURCES = sorted(Path(kernels.__file__).parent.glob("*.cu"))
 NAMES = [source.stem for source in SOURCES]

@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 from rac_runtime import Classifier, RacError, Result
-from rac_runtime.bundle import Bundle
 from rac_runtime.engines.onnxruntime import OnnxRuntimeEngine
+from rac_runtime.format.bundle import Bundle
 from tests.support import STORED, rewrite
 
 AUTO, RECHECKED = STORED / "version4" / "bundle", STORED / "version3" / "bundle"
@@ -166,7 +166,9 @@ def test_closing_under_other_threads_gives_them_an_error_and_no_crash(images):
 
 def test_a_point_that_is_set_while_a_swap_loads_is_kept(monkeypatch):
     with Classifier(AUTO, point="fast") as classifier:
-        monkeypatch.setattr("rac_runtime.session.Session.warm_up", lambda _: classifier.set_point("careful"))
+        monkeypatch.setattr(
+            "rac_runtime.execute.session.Session.warm_up", lambda _: classifier.set_point("careful")
+        )
         classifier.swap(AUTO)
         assert classifier.thresholds == classifier.points["careful"].thresholds
 

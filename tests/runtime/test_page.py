@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rac_runtime import Result
-from rac_runtime.bundle import Bundle
-from rac_runtime.page import Findings, Latencies, TradeOff, render
-from rac_runtime.plan import TensorSpec
+from rac_runtime.format.bundle import Bundle
+from rac_runtime.format.plan import TensorSpec
 from rac_runtime.quality import compare
+from rac_runtime.report.page import Findings, Latencies, TradeOff, render
 from tests.support import STORED, cells
 
 HOSTILE = '"><script>alert(1)</script><img src=x onerror=alert(2)>{{ 7 * 7 }}&amp;'

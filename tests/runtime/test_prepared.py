@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from rac_runtime import Classifier, Frame, RacError, embedding
-from rac_runtime.gpu.device import CudaDevice
+from rac_runtime.execute.gpu.device import CudaDevice
 from tests.runtime.test_frames import uploaded
 from tests.support import rewrite
 

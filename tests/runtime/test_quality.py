@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from rac_runtime import Result
-from rac_runtime.quality import Quality, compare, quality_table
+from rac_runtime.format.figures import Quality
+from rac_runtime.quality import compare, quality_table
 
 
 def result(label, decided, confidence, exits):

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rac_runtime import Result
-from rac_runtime.ranking import Ranking
+from rac_runtime.report.ranking import Ranking
 
 
 def ranking(rows):

@@ -9,11 +9,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rac_benchmarks.machine import installed_cpu_engines
-from rac_runtime import Classifier, RacError, storage
-from rac_runtime.bundle import Bundle
-from rac_runtime.commands import command
-from rac_runtime.storage import FORMAT_VERSION, StoredFolder, writing_folder
+from rac_benchmarks.bench.machine import installed_cpu_engines
+from rac_runtime import Classifier, RacError
+from rac_runtime.commands.base import command
+from rac_runtime.format import storage
+from rac_runtime.format.bundle import Bundle
+from rac_runtime.format.storage import FORMAT_VERSION, StoredFolder, writing_folder
 from tests.support import STORED, contents, invoke, rewrite
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from rac_runtime import Classifier, RacError
-from rac_runtime.scheduler import next_stage
+from rac_runtime.execute.scheduler import next_stage
 
 
 @pytest.fixture(scope="module")

@@ -8,10 +8,10 @@ from importlib.util import find_spec
 import numpy as np
 import pytest
 
-from rac_export import tensorrt_build
 from rac_export.cli import main as export
+from rac_export.convert import tensorrt_build
 from rac_runtime import Classifier, RacError
-from rac_runtime.bundle import Bundle
+from rac_runtime.format.bundle import Bundle
 from tests.simulation.tensorrt import real_api, stand_in, unknown_to
 from tests.support import STORED, contents, error_of, rewrite, succeeds
 

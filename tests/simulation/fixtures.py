@@ -11,7 +11,7 @@ import pytest
 from rac_runtime import engines
 from rac_runtime.engines.base import Placement
 from rac_runtime.engines.onnxruntime import OnnxRuntimeEngine
-from rac_runtime.gpu import compiler, kernels
+from rac_runtime.execute.gpu import compiler, kernels
 from tests.simulation import generated
 
 _NO_DEVICE = 100

@@ -5,9 +5,9 @@ import pytest
 from PIL import Image
 
 from rac_runtime import Preprocessing
-from rac_training.copies import Likeness
-from rac_training.datasets import Labelled
-from rac_training.stored_images import StoredImages
+from rac_training.data.copies import Likeness
+from rac_training.data.datasets import Labelled
+from rac_training.data.stored_images import StoredImages
 from tests.support import labelled_files
 
 PIXELS = Preprocessing(28, 28, (0.5,), (0.5,))

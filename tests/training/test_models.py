@@ -16,11 +16,11 @@ from torch import nn
 from rac_benchmarks.demo import write_images
 from rac_runtime import Preprocessing, RacError
 from rac_training.cli import main
-from rac_training.models import build_model, names_no_file
-from rac_training.normalise import Normalise
+from rac_training.models.building import build_model, names_no_file
+from rac_training.models.normalise import Normalise
+from rac_training.models.weights import load_weights, read_record
+from rac_training.models.zoos import carried_preprocessing, may_rescale_input, settle_input_rescaling
 from rac_training.options import complete, known_pixels
-from rac_training.weights import load_weights, read_record
-from rac_training.zoos import carried_preprocessing, may_rescale_input, settle_input_rescaling
 from tests.models import SmallNet, random_images, scrambled, trunk_of
 from tests.support import error_of, succeeds
 

@@ -12,12 +12,14 @@ from PIL import Image
 
 from rac_benchmarks.demo import write_images
 from rac_runtime import Preprocessing
-from rac_training import holdout, loop, trunk
+from rac_training import loop
+from rac_training import train as trunk
 from rac_training.cli import main
+from rac_training.data import holdout
+from rac_training.data.augmentation import augment
 from rac_training.loop import Checkpoint
+from rac_training.models.weights import read_record
 from rac_training.options import as_options, colour
-from rac_training.trunk import augment
-from rac_training.weights import read_record
 from tests.image_files import png
 from tests.models import random_images
 from tests.support import error_of, invoke, labelled_files, succeeds

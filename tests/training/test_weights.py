@@ -19,8 +19,8 @@ from torch.nn.utils import prune
 from torch.optim.swa_utils import AveragedModel
 
 from rac_runtime import RacError
-from rac_training.pickles import read_pickled
-from rac_training.weights import load_weights
+from rac_training.models.pickles import read_pickled
+from rac_training.models.weights import load_weights
 from tests.models import Block, SmallNet, scrambled
 
 

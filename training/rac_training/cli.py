@@ -5,10 +5,10 @@ from typing import Any
 
 import click
 
-from rac_runtime.commands import PATH, choice, command
-from rac_runtime.labelled.options import table_options
-from rac_runtime.quantities import fraction, rate
-from rac_runtime.storage import check_place
+from rac_runtime.commands.base import PATH, choice, command
+from rac_runtime.commands.quantities import fraction, rate
+from rac_runtime.commands.table_options import table_options
+from rac_runtime.format.storage import check_place
 from rac_training.options import MODELS, PIXEL_OPTIONS, given_pixels, model_options
 
 
@@ -35,7 +35,7 @@ from rac_training.options import MODELS, PIXEL_OPTIONS, given_pixels, model_opti
 def main(data: Path, output: Path, device: str, **options: Any) -> None:
     """Train or fine-tune a classifier on labelled images. Repeat the command to resume it."""
     check_place(output)
-    from rac_training.trunk import Recipe, train_trunk
+    from rac_training.train import Recipe, train_trunk
 
     rest = {name: value for name, value in options.items() if name not in PIXEL_OPTIONS}
     accuracy = train_trunk(data, output, Recipe(pixels=given_pixels(options), **rest), device)

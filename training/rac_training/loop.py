@@ -13,11 +13,12 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from rac_runtime import RacError
-from rac_runtime.storage import write_file
-from rac_training.weights import read_metadata, tensor_bytes
+from rac_runtime.format.storage import write_file
+from rac_training.models.weights import read_metadata, tensor_bytes
 
 Batch = TypeVar("Batch")
 _WARM_UP_SHARE = 0.15
+_LANES = 8
 
 
 @dataclass(frozen=True)
@@ -115,3 +116,8 @@ def fit(
                 break
     model.eval()
     return (step + 1) / steps
+
+
+def suits_channels_last(weights: Iterable[Tensor]) -> bool:
+    """It is faster, but PyTorch's CPU backward can hang on it with 1x1 kernels and few maps."""
+    return all(min(w.shape[:2]) >= _LANES or w.shape[2] > 1 for w in weights if w.ndim == 4)

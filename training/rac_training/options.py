@@ -8,8 +8,8 @@ import msgspec
 from PIL import ImageColor
 
 from rac_runtime import Preprocessing, RacError
-from rac_runtime.commands import Callback, choice, image_size, numbers
-from rac_runtime.images import WHITE, Interpolation
+from rac_runtime.commands.base import Callback, choice, image_size, numbers
+from rac_runtime.pixels.images import WHITE, Interpolation
 
 MODELS = (
     "timm:NAME, torchvision:NAME, file.py:builder, module:builder, a .pt2 file, vgg16, resnet18, resnet34."

@@ -11,10 +11,10 @@ from rac_benchmarks.papers.published import PAIRS
 from rac_benchmarks.papers.setups import Setup, as_published, read_setups
 from rac_benchmarks.papers.tables import TABLES, markdown
 from rac_runtime import RacError
-from rac_runtime.commands import FILE, PATH, choice, command
+from rac_runtime.commands.base import FILE, PATH, choice, command
+from rac_runtime.commands.outputs import OutputFile, json_of
 from rac_runtime.errors import log
-from rac_runtime.outputs import OutputFile, json_of
-from rac_runtime.storage import check_place, to_json, write_file
+from rac_runtime.format.storage import check_place, to_json, write_file
 
 
 class _Row(Struct):

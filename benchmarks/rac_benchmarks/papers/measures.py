@@ -10,24 +10,24 @@ import msgspec
 import numpy as np
 from scipy.io import loadmat
 
-from rac_benchmarks.bench import benchmark, shuffled_samples
+from rac_benchmarks.bench.measure import benchmark, shuffled_samples
 from rac_benchmarks.papers.published import DELTA
 from rac_benchmarks.papers.subject import Subject
-from rac_benchmarks.robustness import stress
-from rac_calibration.job import prepared_job
-from rac_calibration.progress import resumable
+from rac_benchmarks.stress.robustness import stress
+from rac_calibration.prepare.job import prepared_job
+from rac_calibration.prepare.saved_steps import resumable
 from rac_calibration.rac import FittedBanks
 from rac_calibration.run import Run
-from rac_calibration.search import DELTAS
+from rac_calibration.search import PAPER_DELTAS
 from rac_runtime import Classifier
-from rac_runtime.bundle import Bundle
 from rac_runtime.errors import log
-from rac_runtime.folders import image_files
-from rac_runtime.images import ImageSource, marked
+from rac_runtime.format.bundle import Bundle
+from rac_runtime.format.storage import to_json, write_file
 from rac_runtime.labelled import read_labelled
+from rac_runtime.labelled.folders import image_files
+from rac_runtime.pixels.images import ImageSource, marked
 from rac_runtime.quality import compare
-from rac_runtime.storage import to_json, write_file
-from rac_runtime.summary import selected_classes
+from rac_runtime.report.summary import selected_classes
 
 _TIMED_IMAGES = 2000
 _CORRUPTED_FOR_RAC = 2500  # it runs most of the trunk, and no table of its paper needs these
@@ -119,7 +119,7 @@ def _sweeps(subject: Subject, _: str) -> dict[str, Any]:
     sweeps: dict[str, list[tuple[tuple[int, ...], int, list[float]]]] = {
         "layers": [(pair, k, [DELTA]) for pair in pairwise(layer.number for layer in swept)],
         "k": [(layers, each, [DELTA]) for each in ks],
-        "delta": [(layers, k, list(DELTAS))],
+        "delta": [(layers, k, list(PAPER_DELTAS))],
     }
     return {
         name: [asdict(setting) for one in tries for setting in banks.settings(*one)]

@@ -12,20 +12,21 @@ from msgspec.structs import asdict, replace
 from rac_benchmarks.papers.published import DELTA
 from rac_benchmarks.papers.setups import Setup, Training
 from rac_calibration.auto import AutoPolicy
+from rac_calibration.calibrate import calibrate_inputs
 from rac_calibration.compound import CompoundPolicy
-from rac_calibration.inputs import Inputs, read_inputs
 from rac_calibration.policy import Policy
-from rac_calibration.progress import resumable
+from rac_calibration.prepare.inputs import Inputs, read_inputs
+from rac_calibration.prepare.saved_steps import resumable
 from rac_calibration.rac import RacPolicy
 from rac_export.export import export
 from rac_runtime import RacError
-from rac_runtime.bundle import pack_arrays
 from rac_runtime.errors import log
-from rac_runtime.images import decode
+from rac_runtime.format.bundle import pack_arrays
+from rac_runtime.format.storage import to_json, write_file
 from rac_runtime.labelled import read_labelled, splits_of
-from rac_runtime.storage import to_json, write_file
+from rac_runtime.pixels.images import decode
 from rac_training.options import given_pixels
-from rac_training.trunk import Recipe, train_trunk
+from rac_training.train import Recipe, train_trunk
 
 
 class Subject:
@@ -70,7 +71,7 @@ class Subject:
             policies = self._trained_together(policy)
             with resumable(self.work / f"{next(iter(policies))}.resume") as workspace:
                 for name, each in policies.items():
-                    self.inputs.calibrate(each, workspace).save(self.work / f"{name}-run")
+                    calibrate_inputs(self.inputs, each, workspace).save(self.work / f"{name}-run")
         return path
 
     def bundle(self, policy: str) -> Path:

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from rac_runtime.bundle import Bundle, Gpu
-from rac_runtime.plan import Part, Plan
+from rac_runtime.format.bundle import Bundle
+from rac_runtime.format.manifest import Gpu
+from rac_runtime.format.plan import Part, Plan
 
 Launch = Callable[[], object]
 Kernel = Callable[[tuple[int, ...], Sequence[int]], object]

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from functools import partial
 
-from rac_runtime.bundle import KERNEL_SOURCE, Bundle, part_file
 from rac_runtime.engines.base import Buffer, Engine, EngineFactory, Kernel, Launch, Placement
-from rac_runtime.plan import Part
+from rac_runtime.format.bundle import KERNEL_SOURCE, Bundle, part_file
+from rac_runtime.format.plan import Part
 
 KERNEL = "fused"
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from rac_runtime.bundle import Bundle, part_file
 from rac_runtime.engines.base import Buffer, Launch, Placement, check_ends
 from rac_runtime.errors import RacError, require, summary
-from rac_runtime.plan import Part
+from rac_runtime.format.bundle import Bundle, part_file
+from rac_runtime.format.plan import Part
 
 # From 1.29 it reports each process and model to Microsoft, unless told not to before it starts.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")

@@ -7,10 +7,10 @@ from functools import cache, partial
 from types import ModuleType
 from typing import Any
 
-from rac_runtime.bundle import Bundle
 from rac_runtime.engines.base import Buffer, Launch, Placement, array_at, check_ends
 from rac_runtime.errors import RacError, require, summary
-from rac_runtime.plan import Part
+from rac_runtime.format.bundle import Bundle
+from rac_runtime.format.plan import Part
 
 _TELEMETRY = "openvino_telemetry"
 _FASTER_ONE_BY_ONE = 8  # than on a model of open shape

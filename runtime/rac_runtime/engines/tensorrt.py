@@ -9,10 +9,11 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
-from rac_runtime.bundle import Bundle, Gpu, TensorRtBuild, part_file
 from rac_runtime.engines.base import Buffer, Launch, Placement
 from rac_runtime.errors import RacError, require, summary
-from rac_runtime.plan import Part
+from rac_runtime.format.bundle import Bundle, part_file
+from rac_runtime.format.manifest import Gpu, TensorRtBuild
+from rac_runtime.format.plan import Part
 
 SYSTEM = f"{platform.system()} {platform.machine()}"
 _errors: deque[str] = deque(maxlen=1)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from rac_runtime.errors import RacError, log
 from rac_runtime.labelled import arrays, class_folders, standard, table
-from rac_runtime.labelled.pixels import in_batches, readable
+from rac_runtime.labelled.decoding import in_batches, readable
 from rac_runtime.labelled.sets import LabelledSet, Sample, Split, Splits
 from rac_runtime.labelled.table import Table
 

@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rac_runtime.errors import RacError, summary
-from rac_runtime.folders import as_text
-from rac_runtime.images import check_pixels, marked
+from rac_runtime.labelled.folders import as_text
 from rac_runtime.labelled.sets import LABEL_WORDS, SPLIT_NAMES, LabelledSet, Split, Splits, words
+from rac_runtime.pixels.images import check_pixels, marked
 
 MAX_BYTES = 16 << 30
 _IMAGE_WORDS = {"x", "image", "images", "img", "imgs", "data"}

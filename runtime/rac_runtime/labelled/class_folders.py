@@ -3,10 +3,10 @@
 from functools import partial
 from pathlib import Path
 
-from rac_runtime.bundle import check_class_count
 from rac_runtime.errors import RacError
-from rac_runtime.folders import as_text, image_files, loosely, subfolders
+from rac_runtime.format.manifest import check_class_count
 from rac_runtime.labelled import table
+from rac_runtime.labelled.folders import as_text, image_files, loosely, subfolders
 from rac_runtime.labelled.sets import SPLIT_NAMES, LabelledSet, Split, Splits
 
 _ANNOTATIONS = "val_annotations.txt"

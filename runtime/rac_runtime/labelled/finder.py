@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path, PurePosixPath
 
 from rac_runtime.errors import RacError
-from rac_runtime.folders import image_files, is_image
+from rac_runtime.labelled.folders import image_files, is_image
 from rac_runtime.labelled.grid import PROBED_ROWS
 
 

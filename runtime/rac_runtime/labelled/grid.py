@@ -11,7 +11,7 @@ from statistics import mode
 from typing import NamedTuple
 
 from rac_runtime.errors import RacError, log
-from rac_runtime.folders import is_image, loosely
+from rac_runtime.labelled.folders import is_image, loosely
 from rac_runtime.labelled.sets import LABEL_WORDS, words
 
 PROBED_ROWS = 200

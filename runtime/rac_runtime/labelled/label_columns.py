@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from rac_runtime.errors import RacError, log
-from rac_runtime.folders import loosely
+from rac_runtime.labelled.folders import loosely
 from rac_runtime.labelled.grid import Grid, Row, flag, heads_labels, whole_number
 from rac_runtime.labelled.sets import LabelledSet
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from rac_runtime.bundle import check_class_count
 from rac_runtime.errors import RacError
-from rac_runtime.folders import class_label
-from rac_runtime.images import Pixels
+from rac_runtime.format.manifest import check_class_count
+from rac_runtime.labelled.folders import class_label
+from rac_runtime.pixels.images import Pixels
 
 Source = Path | Pixels
 Sample = tuple[Source, int]

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from rac_runtime.folders import loosely
+from rac_runtime.labelled.folders import loosely
 from rac_runtime.labelled.grid import Grid, Row, flag
 from rac_runtime.labelled.sets import SPLIT_NAMES, Split, words
 

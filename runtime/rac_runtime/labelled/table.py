@@ -7,8 +7,8 @@ from functools import partial
 from pathlib import Path
 
 from rac_runtime.errors import RacError, log
-from rac_runtime.folders import is_image
 from rac_runtime.labelled.finder import Finder
+from rac_runtime.labelled.folders import is_image
 from rac_runtime.labelled.grid import PROBED_ROWS, Grid, heads_images, heads_labels
 from rac_runtime.labelled.label_columns import are_flags, labelled_by
 from rac_runtime.labelled.sets import LabelledSet, Split, Splits

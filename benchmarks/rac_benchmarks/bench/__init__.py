@@ -1,0 +1,1 @@
+"""rac-bench: speed and quality beside the whole model."""

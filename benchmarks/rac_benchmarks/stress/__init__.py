@@ -1,0 +1,1 @@
+"""rac-stress: corrupted, foreign and adversarial images."""

@@ -1,0 +1,1 @@
+"""The user's model as a graph that can be cut, stored and run."""

@@ -1,0 +1,1 @@
+"""The guarantee: statistical tests, and the operating points that pass them. Needs no torch."""

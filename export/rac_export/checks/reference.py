@@ -1,0 +1,78 @@
+"""What engines are verified against: a few images, and what the plan must make of them."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from rac_export.checks.workbench import Values, Workbench
+from rac_runtime import Result
+from rac_runtime.format.bundle import REFERENCE, REFERENCE_EXITS, REFERENCE_SCORES, Bundle, pack_arrays
+from rac_runtime.format.plan import Plan
+from rac_runtime.pixels.images import Pixels
+
+IMAGE_COUNT = 16
+Thresholds = Mapping[str, float]
+Case = tuple[Thresholds, Result]
+# Places in every threshold's range, tried in turn for an exit that no image has taken yet.
+_PLACES = (0, 1, 0.5, 0.9, 0.99, 0.7, 0.3, 0.8, 0.95, 0.999, 0.1)
+
+
+class Reference(NamedTuple):
+    images: Pixels
+    scores: Values
+    """The nets' outputs, at the first case's thresholds."""
+    cases: list[Case]
+    made_up: bool
+    """Otherwise the images are the user's, and no new bundle may hold them."""
+
+    @classmethod
+    def read(cls, bundle: Bundle) -> "Reference":
+        (images, decisions), defaults = bundle.reference(), bundle.manifest.plan.defaults
+        scores, exits = (
+            bundle.arrays(name) if name in bundle.checksums else {}
+            for name in (REFERENCE_SCORES, REFERENCE_EXITS)
+        )
+        first = {name: float(scores.pop(name, [value])[0]) for name, value in defaults.items()}
+        others = [
+            (
+                dict(zip(defaults, values.tolist(), strict=True)),
+                Result(*(exits[f][row] for f in Result._fields)),
+            )
+            for row, values in enumerate(exits.get("thresholds", ()))
+        ]
+        return cls(images, scores, [(first, decisions), *others], made_up=bool(exits))
+
+    def files(self) -> dict[str, bytes]:
+        assert self.made_up
+        (thresholds, decisions), *others = self.cases
+        exits = {field: [getattr(result, field) for _, result in others] for field in Result._fields}
+        return {
+            REFERENCE: pack_arrays(images=self.images, **decisions._asdict()),
+            REFERENCE_SCORES: pack_arrays(**self.scores, **{name: [v] for name, v in thresholds.items()}),
+            REFERENCE_EXITS: pack_arrays(thresholds=[list(own.values()) for own, _ in others], **exits),
+        }
+
+
+def score_names(plan: Plan) -> list[str]:
+    """Every net's outputs but for maps. Gates are left out, as rounding may tip them."""
+    nets = filter(plan.reads_maps, plan.parts)
+    return [name for part in nets for name in part.outputs if len(plan.tensors[name].shape) == 1]
+
+
+def forcing_each_exit(bench: Workbench, plan: Plan, candidates: Pixels) -> tuple[Pixels, list[Case]]:
+    """Some of the candidates, and thresholds at which they leave every stage in every way that any does."""
+    evidence, ways = bench.evidence(candidates), set[tuple[int, bool]]()
+    tried = [{n: t.low + place * (t.high - t.low) for n, t in plan.thresholds.items()} for place in _PLACES]
+    cases, rows = list[Case](), []
+    for thresholds in (plan.defaults, *tried):
+        result = bench.decide(evidence, thresholds)
+        taken = {way: row for row, way in enumerate(zip(result.exit, result.decided, strict=True))}
+        if new := sorted(taken.keys() - ways):
+            cases.append((thresholds, result))
+            rows += [taken[way] for way in new]
+            ways.update(new)
+    chosen = np.array(list(dict.fromkeys([*rows, *range(len(candidates))]))[:IMAGE_COUNT])
+    return candidates[chosen], [
+        (own, Result(*(column[chosen] for column in result))) for own, result in cases
+    ]

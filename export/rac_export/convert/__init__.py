@@ -1,0 +1,1 @@
+"""From a run's graphs to files that engines load."""

@@ -1,0 +1,1 @@
+"""What runs and bundles hold, and how they are written and read."""

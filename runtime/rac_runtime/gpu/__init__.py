@@ -1,1 +1,0 @@
-"""A plan on an NVIDIA GPU: see `rac_runtime.gpu.executor`."""

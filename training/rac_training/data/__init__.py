@@ -1,0 +1,1 @@
+"""Images for training: splits, repeats, storage and augmentation."""
