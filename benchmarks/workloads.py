@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import click
+import msgspec
 import numpy as np
 
 from rac_runtime.commands.base import PATH
@@ -132,7 +133,8 @@ def bench(bundle: Path, test: Path, *options: object) -> Any:
 
 
 def settings_of(manifest: Manifest) -> dict[str, Any]:
-    return {key: value for key, value in manifest.calibration.items() if key != "validation"}
+    record = msgspec.to_builtins(manifest.calibration)
+    return {key: value for key, value in record.items() if key not in ("validation", "ladder")}
 
 
 def load_images(folder: Path, manifest: Manifest) -> tuple[Pixels, Labels]:

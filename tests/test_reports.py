@@ -24,7 +24,7 @@ def test_calibration_s_page_shows_its_own_figures(folder, request, work):
     assert page.select(".tiles b")[1].text == f"{run.comparison.ours.accuracy:.2f}%"
     assert {row[0] for row in cells(page, "#trade-off")} == set(run.manifest.plan.points or ["default"])
     assert [part.b.text for part in page.select(".part")] == [part.name for part in run.manifest.plan.parts]
-    assert bool(page.select(".relevance img")) == (run.manifest.calibration["policy"] != "compound")
+    assert bool(page.select(".relevance img")) == (run.manifest.calibration.policy != "compound")
     assert str(work) not in str(page)
 
 

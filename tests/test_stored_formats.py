@@ -4,7 +4,7 @@ from rac_calibration.auto import AutoPolicy
 from rac_calibration.calibrate import retarget
 from rac_calibration.run import Run
 from rac_calibration.targets import Guarantees
-from rac_export.checks.trust import verify_engines
+from rac_export.checks.verifier import verify
 from rac_export.export import export
 from rac_runtime import Classifier
 from rac_runtime.format.bundle import Bundle
@@ -23,7 +23,7 @@ def test_stored_runs_and_bundles_still_give_their_decisions(name, tmp_path):
         if classifier.precision == "fp32":
             assert result.same_decision(expected).all()
             assert result.confidence == pytest.approx(expected.confidence, abs=1e-4)
-        verify_engines(Bundle(bundle), "onnx", on_gpu=False)
+        verify(Bundle(bundle), "onnx", on_gpu=False)
 
 
 def test_a_stored_pool_can_still_be_searched():

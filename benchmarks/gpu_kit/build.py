@@ -82,7 +82,7 @@ def write_bundles(kit: Path, runs: Mapping[str, Run], test: Path, room: int) -> 
                     for field, v in cpu.classify(images, prepared=True)._asdict().items()
                 }
         (kit / DECISIONS).write_bytes(pack_arrays(**decisions))
-        chosen_for = Bundle(bundles["auto"]).manifest.calibration["cost_profile"]["target"]
+        chosen_for = Bundle(bundles["auto"]).manifest.calibration.cost_profile.target
     return {"images": len(images), "weights rounded to FP16": halve, "parts chosen for": chosen_for}
 
 

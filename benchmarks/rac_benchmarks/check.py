@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 from rac_benchmarks.bench.machine import describe_machine, installed_cpu_engines, installed_versions
-from rac_export.checks.trust import verify_engines
+from rac_export.checks.verifier import verify
 from rac_export.convert.tensorrt_build import installed_library, too_old
 from rac_export.export import export
 from rac_runtime import Classifier, RacError
@@ -42,7 +42,7 @@ class _Findings:
     def engine(self, bundle: Path, engine: str, schedule: str | None = None) -> None:
         subject = f"{engine} on the GPU, {schedule} schedule" if schedule else f"{engine} on the CPU"
         try:
-            verify_engines(Bundle(bundle), engine, bool(schedule), schedule)
+            verify(Bundle(bundle), engine, bool(schedule), schedule)
         except (RacError, RuntimeError) as error:
             self.say("FAILED", f"{subject}: {summary(error)}")
         else:

@@ -7,11 +7,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import msgspec
 import torch
 from torch import Tensor, nn
 
-from rac_calibration.auto import PROFILE, AutoPolicy
+from rac_calibration.auto import AutoPolicy
 from rac_calibration.auto.pool import Pool
 from rac_calibration.graph.capture import capture
 from rac_calibration.graph.operations import Graph
@@ -24,9 +23,9 @@ from rac_calibration.prepare.sanity import check_size
 from rac_calibration.report import report_page
 from rac_calibration.run import Run, plan_of
 from rac_runtime import Preprocessing, RacError
-from rac_runtime.costs import CostProfile
 from rac_runtime.format.manifest import Manifest
 from rac_runtime.format.plan import IMAGES
+from rac_runtime.format.record import AutoRecord
 from rac_runtime.format.storage import REPORT
 from rac_runtime.labelled.folders import as_text
 from rac_runtime.pixels.images import ImageSource
@@ -37,6 +36,8 @@ from rac_training.options import complete
 
 _KEPT_IMAGES = 5000
 _KEPT_BYTES = 512 << 20
+_FEWEST_SAMPLES, _MOST_SAMPLES = 128, 512
+_SAMPLED_PIXELS = 128 * 224 * 224
 
 
 def calibrate(
@@ -87,15 +88,24 @@ def calibrate(
         room = min(_KEPT_IMAGES, _KEPT_BYTES // math.prod(preprocessing.shape))
         skipped = max(0, len(job.validation) - room)  # the first, since gates are fitted on those
         kept = job.validation[skipped:]
-        images = kept.pixels().numpy()
+        images, samples = kept.pixels().numpy(), job.training[: _sample_count(preprocessing)].pixels().numpy()
     whole = capture(_Whole(job.trunk.graph), {IMAGES: job.trunk.images}, ["verdict"])
     manifest, graphs = _describe(design, whole, classes, job.preprocessing, len(job.training))
-    run = Run(manifest, graphs, images, kept.labels.numpy(), design.evidence, design.files, skipped)
+    tuning = max(0, design.tuning - skipped)
+    run = Run(
+        manifest, graphs, images, kept.labels.numpy(), design.evidence, design.files, samples, skipped, tuning
+    )
     # Only from a list: a Dataset would decode each image again, and gives no name with it.
     sources = [validation[row][0] for row in kept.origins.tolist()] if isinstance(validation, list) else []
     return _with_report(
         run, design, [Path(s).name if isinstance(s, str | os.PathLike) else "" for s in sources]
     )
+
+
+def _sample_count(preprocessing: Preprocessing) -> int:
+    """Small images give few values each, so it takes more of them to show a layer's range."""
+    count = _SAMPLED_PIXELS // (preprocessing.height * preprocessing.width)
+    return min(max(count, _FEWEST_SAMPLES), _MOST_SAMPLES)
 
 
 def calibrate_inputs(inputs: Inputs, policy: Policy, workspace: Path) -> Run:
@@ -114,17 +124,20 @@ def calibrate_inputs(inputs: Inputs, policy: Policy, workspace: Path) -> Run:
 
 def retarget(run: Run, policy: AutoPolicy) -> Run:
     """Searches an auto run's cached outputs again, with no training. Costs stay the run's unless given."""
-    old = run.manifest
-    if PROFILE not in run.files:
-        raise RacError(
-            f"only a run of the auto policy can be searched again, not {old.calibration['policy']}"
-        )
-    costs = policy.costs or msgspec.json.decode(run.files[PROFILE], type=CostProfile)
+    old, record = run.manifest, auto_record(run)
+    costs = policy.costs or record.cost_profile
     design = policy.search(Pool.from_files(run.files), run.trunk, old.classes, costs)
     manifest, graphs = _describe(
-        design, run.graphs["whole"], old.classes, old.preprocessing, old.calibration["training_images"]
+        design, run.graphs["whole"], old.classes, old.preprocessing, record.training_images
     )
     return _with_report(replace(run, manifest=manifest, graphs=graphs, files=design.files), design, [])
+
+
+def auto_record(run: Run) -> AutoRecord:
+    record = run.manifest.calibration
+    if not isinstance(record, AutoRecord):
+        raise RacError(f"only a run of the auto policy can be searched again, not {record.policy}")
+    return record
 
 
 def _with_report(run: Run, design: Design, file_names: Sequence[str]) -> Run:
@@ -146,11 +159,13 @@ def _describe(
         compare(result, baseline, labels, plan.exit_ops(whole_plan, thresholds), design.added_parameters)
         for thresholds, result in settings
     )
-    record = {**design.settings, "training_images": training_images, "validation": default}
-    if points:
-        record["points"] = {name: other.ours for name, other in zip(points, others, strict=True)}
-        record["exit_shares"] = {name: other.exit_shares for name, other in zip(points, others, strict=True)}
-    manifest = Manifest(tuple(classes), preprocessing, plan, whole_plan, msgspec.to_builtins(record))
+    record = design.record(
+        training_images=training_images,
+        validation=default,
+        points={name: other.ours for name, other in zip(points, others, strict=True)},
+        exit_shares={name: other.exit_shares for name, other in zip(points, others, strict=True)},
+    )
+    manifest = Manifest(tuple(classes), preprocessing, plan, whole_plan, record)
     return manifest, {name: graph for stage in design.stages for name, graph in stage.items()} | {
         "whole": whole
     }

@@ -1,5 +1,6 @@
 """rac-calibrate"""
 
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -77,7 +78,7 @@ def _calibrate(policy: "Policy", options: dict[str, Any], output: Path) -> "Run"
 
 
 def _search_again(given: dict[str, Any]) -> "Run":
-    from rac_calibration.calibrate import retarget
+    from rac_calibration.calibrate import auto_record, retarget
     from rac_calibration.run import Run
 
     if idle := [name for name in (*_INPUTS, "time_budget") if name in given]:
@@ -85,10 +86,8 @@ def _search_again(given: dict[str, Any]) -> "Run":
             f"--from reuses a run's model, images and training: drop --{idle[0].replace('_', '-')}"
         )
     run = Run.load(given["source"])
-    record = run.manifest.calibration
-    earlier = record.get("guarantees", {})
-    if "allowed_parts" in record:
-        earlier = earlier | {"parts": ",".join(record["allowed_parts"])}
+    record = auto_record(run)
+    earlier = asdict(record.guarantees) | {"parts": ",".join(record.allowed_parts)}
     if given.keys() & {"abstain", "max_error"}:  # either replaces both
         earlier = earlier | {"abstain": None, "max_error": None}
     return retarget(run, auto_policy(earlier | given))

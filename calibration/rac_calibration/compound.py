@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +23,7 @@ from rac_runtime import RacError
 from rac_runtime.confusion import MAX_ANCHORS, THETA, Anchor, confusion_matrix, find_anchors
 from rac_runtime.errors import log
 from rac_runtime.format.plan import IMAGES, TensorSpec, Threshold
+from rac_runtime.format.record import CompoundRecord
 from rac_runtime.format.verdicts import ACTION, LABEL
 
 _THRESHOLDS = torch.linspace(0, 10, 51).sigmoid().tolist()
@@ -47,6 +49,7 @@ class _Pair:
     filter: Graph
     specialist: Graph
     parameters: int
+    class_count: int
     probability: Tensor
     """The filter's, on the validation images."""
     logits: Tensor
@@ -102,13 +105,13 @@ class CompoundPolicy:
             stages=stages,
             thresholds={f"fire{pair.anchor.label}": Threshold(pair.threshold, 0.0, 1.0) for pair in pairs},
             added_parameters=sum(pair.parameters for pair in pairs),
-            settings={
-                "policy": "compound",
-                "theta": self.theta,
-                "unguarded": self.unguarded,
-                "anchors": [anchor.label for anchor in anchors],
-                "pairs": [list(pair.anchor.classes) for pair in pairs],
-            },
+            record=partial(
+                CompoundRecord,
+                theta=self.theta,
+                unguarded=self.unguarded,
+                anchors=tuple(anchor.label for anchor in anchors),
+                pairs=tuple(pair.anchor.classes for pair in pairs),
+            ),
             evidence={"confusion": confusion_matrix(*outcomes)},
             result=first_verdict([*([_route(pairs)] if pairs else []), last(logits)]),
             trunk_logits=logits,
@@ -136,6 +139,7 @@ def _train_pair(job: Job, anchor: Anchor, mirror: bool, budget: Budget, share: f
         filter_graph,
         specialist,
         parameter_count(finder) + parameter_count(expert),
+        len(job.classes),
         outputs_of(filter_graph, trunk_batches(job.validation, "filter"), torch.zeros(1)),
         outputs_of(specialist, trunk_batches(job.validation, "specialist")),
         even_odds(job.training.labels, label),
@@ -166,7 +170,7 @@ def _guarded(pair: _Pair, kept: Sequence[_Pair], labels: Tensor, trunk_right: Te
 
 
 def _gate(pairs: Sequence[_Pair]) -> ArgmaxGate:
-    return ArgmaxGate([pair.anchor.classes for pair in pairs])
+    return ArgmaxGate([pair.anchor.classes for pair in pairs], pairs[0].class_count)
 
 
 def _route(pairs: Sequence[_Pair]) -> Tensor:

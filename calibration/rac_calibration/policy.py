@@ -1,6 +1,6 @@
 """What a policy is given, and what it hands back."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -12,6 +12,7 @@ from rac_calibration.parts.gates import SoftmaxGate, first_verdict
 from rac_calibration.prepare.job import Job
 from rac_runtime import Result
 from rac_runtime.format.plan import OperatingPoint, Shortcut, Threshold
+from rac_runtime.format.record import Record
 
 
 @dataclass(frozen=True)
@@ -20,13 +21,15 @@ class Design:
     """Each stage's parts by name, in order, with the gate last."""
     thresholds: dict[str, Threshold]
     added_parameters: int
-    settings: dict[str, Any]
-    """What was chosen, for the manifest."""
+    record: Callable[..., Record]
+    """The policy's record with what it chose. The figures that all records share are still to be given."""
     evidence: Mapping[str, NDArray[Any]]
     result: Result
     """The plan's decisions on the validation images."""
     trunk_logits: Tensor
     labels: Tensor
+    tuning: int = 0
+    """How many validation images, from the first, may not certify."""
     points: Mapping[str, tuple[OperatingPoint, Result]] = field(default_factory=dict)
     """Each with its decisions on the validation images."""
     switches: Mapping[str, tuple[str, float]] = field(default_factory=dict)

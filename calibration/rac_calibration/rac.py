@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import astuple, dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -31,6 +32,7 @@ from rac_runtime import RacError, Result
 from rac_runtime.errors import log
 from rac_runtime.format.bundle import as_evidence
 from rac_runtime.format.plan import TensorSpec, Threshold
+from rac_runtime.format.record import RacRecord
 from rac_runtime.quality import measure
 
 _MAX_UNITS = 65_536
@@ -128,7 +130,7 @@ class RacPolicy:
             stages=_stages(trunk, chosen, early, final),
             thresholds={"delta": Threshold(setting.delta, 0.0, 1.0)},
             added_parameters=sum(candidate.bank.trained_parameters for candidate in chosen),
-            settings={"policy": "rac", "layers": setting.layers, "k": setting.k, "delta": setting.delta},
+            record=partial(RacRecord, layers=setting.layers, k=setting.k, delta=setting.delta),
             evidence=as_evidence(fitted.relevance),
             result=result_at(setting.delta),
             sweep=list(map(result_at, PAPER_DELTAS)),

@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 
-import msgspec
 import numpy as np
 
 from rac_calibration.policy import Design
 from rac_calibration.run import Run
-from rac_runtime.format.figures import Quality
+from rac_runtime.format.record import AutoRecord
 from rac_runtime.quality import percent_of
 from rac_runtime.report.page import Findings, Latencies, TradeOff, render
 from rac_runtime.report.summary import calibration_tables
@@ -19,19 +18,16 @@ def report_page(run: Run, design: Design, files: Sequence[str]) -> bytes:
     plan, record = manifest.plan, manifest.calibration
     costs = np.array(design.exit_costs or plan.exit_ops(manifest.whole))
     times = np.ones(len(labels)) if plan.takes_shortcut(plan.defaults) else costs[design.result.exit]
-    points = {
-        name: TradeOff(
-            name,
-            record["expected_speed_up"][name],
-            msgspec.convert(record["points"][name], Quality),
-            p.certified,
-        )
-        for name, p in plan.points.items()
-    }
+    points, basis = {}, "MACs alone"
+    if isinstance(record, AutoRecord):
+        basis = f"the cost profile of {record.cost_profile.target}"
+        points = {
+            name: TradeOff(name, record.expected_speed_up[name], record.points[name], point.certified)
+            for name, point in plan.points.items()
+        }
     shown = points.pop(
         plan.point_at(plan.defaults), TradeOff("default", 1 / times.mean(), run.comparison.ours)
     )
-    basis = f"the cost profile of {record['cost_profile']['target']}" if design.exit_costs else "MACs alone"
     return render(
         Findings(
             manifest=manifest,

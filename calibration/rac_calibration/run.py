@@ -25,6 +25,7 @@ from rac_runtime.pixels.images import Pixels
 from rac_runtime.quality import Labels
 
 _VALIDATION = "validation.npz"
+_WITH_IMAGES = ("images", "labels", "samples", "skipped", "tuning")
 _BATCH = 32
 
 
@@ -76,20 +77,17 @@ class Run:
     """What the policy learnt on the way, such as the relevance matrices."""
     files: Mapping[str, bytes]
     """The report, and what the policy needs in order to search again."""
+    samples: Pixels
+    """Images that never certify, from which export takes the ranges of narrow precisions."""
     skipped: int = 0
     """How many validation images came before those kept."""
+    tuning: int = 0
+    """How many of those kept, from the first, had a part in some choice, and so may not certify."""
 
     @property
     def comparison(self) -> Comparison:
         """The quality measured on the validation images."""
-        return msgspec.convert(self.manifest.calibration["validation"], Comparison)
-
-    @property
-    def certifying(self) -> slice:
-        """The kept images that no gate was fitted on."""
-        record = self.manifest.calibration
-        fitted = self.comparison.images - record.get("certifying_images", self.comparison.images)
-        return slice(max(0, fitted - self.skipped), None)
+        return self.manifest.calibration.validation
 
     @property
     def trunk(self) -> Trunk:
@@ -114,9 +112,7 @@ class Run:
     def save(self, path: str | os.PathLike[str]) -> None:
         with writing_folder(Path(path), "run") as draft:
             draft.write(MANIFEST, to_json(self.manifest))
-            draft.write(
-                _VALIDATION, pack_arrays(images=self.images, labels=self.labels, skipped=self.skipped)
-            )
+            draft.write(_VALIDATION, pack_arrays(**{name: getattr(self, name) for name in _WITH_IMAGES}))
             draft.write(EVIDENCE, pack_arrays(**self.evidence))
             for name, content in self.files.items():
                 draft.write(name, content)
@@ -140,5 +136,7 @@ class Run:
             validation["labels"],
             folder.arrays(EVIDENCE),
             files,
-            int(validation.get("skipped", 0)),
+            validation["samples"],
+            int(validation["skipped"]),
+            int(validation["tuning"]),
         )

@@ -1,24 +1,16 @@
 """What the user asks of the auto policy."""
 
 from collections.abc import Container, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 
 from rac_runtime import RacError
+from rac_runtime.format.record import Limits
 from rac_runtime.labelled.folders import class_label
 
 
 @dataclass(frozen=True)
-class Guarantees:
-    """Shares are in percent of all images, but for `max_error`, which is in percent of the answers."""
-
-    max_accuracy_drop: float = 0.5
-    abstain: float | None = None
-    """The no-decision budget: by default the trunk's error rate, and at most 10."""
-    max_error: float | None = None
-    protect: Sequence[str] = ()
-    """Names of classes whose recall must not fall at all."""
-    max_latency: float | None = None
-    """For the slowest image, as a multiple of the whole model's time, by the cost profile."""
+class Guarantees(Limits):
+    """The limits, checked."""
 
     def __post_init__(self) -> None:
         for name in ("max_accuracy_drop", "abstain", "max_error"):
@@ -33,8 +25,15 @@ class Guarantees:
         if self.abstain is not None and self.max_error is not None:
             raise RacError("give a no-decision budget or a max error, not both: each decides the other")
 
+    def for_the_record(self) -> Limits:
+        return replace(Limits(**asdict(self)), protect=self._protected_names)
+
+    @property
+    def _protected_names(self) -> list[str]:
+        return [self.protect] if isinstance(self.protect, str) else list(self.protect)
+
     def protected(self, classes: Sequence[str], validation_labels: Container[int]) -> list[int]:
-        names = [self.protect] if isinstance(self.protect, str) else self.protect
+        names = self._protected_names
         labels = sorted({class_label(name, classes, f"the protected class {name!r}") for name in names})
         if absent := [label for label in labels if label not in validation_labels]:
             raise RacError(

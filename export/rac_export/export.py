@@ -1,26 +1,30 @@
 """From a run, or from a bundle on the device, to a bundle."""
 
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
-import msgspec
 from msgspec.structs import replace
 
-from rac_export.checks.reference import Reference
-from rac_export.checks.trust import describe, rechecked, verify_engines, without_photos
+from rac_export.checks.recheck import Evidence, recheck
+from rac_export.checks.reference import IMAGE_COUNT, Reference, made_up_reference
+from rac_export.checks.verifier import describe, verify
 from rac_export.convert.tensorrt_build import EngineBuilder
 from rac_runtime import RacError
 from rac_runtime.engines import CPU_ENGINES
 from rac_runtime.errors import log, require
 from rac_runtime.execute.gpu.device import CudaDevice
-from rac_runtime.format.bundle import DEFAULT_BATCH, MANIFEST, REFERENCE, Bundle, part_file
+from rac_runtime.format.bundle import (
+    DEFAULT_BATCH,
+    EVIDENCE,
+    MANIFEST,
+    Bundle,
+    pack_arrays,
+    part_file,
+)
 from rac_runtime.format.manifest import Manifest, Precision
 from rac_runtime.format.storage import FolderDraft, stored_kind, to_json, writing_folder
 from rac_runtime.labelled import in_batches, read_labelled
-from rac_runtime.pixels.images import Pixels
-from rac_runtime.quality import Labels
 from rac_runtime.report.summary import recheck_table
 
 if TYPE_CHECKING:
@@ -30,7 +34,6 @@ ENGINES = ("onnx", "openvino", "trt", "torch")
 PRECISIONS: tuple[Precision, ...] = get_args(Precision)
 _TIMING_CACHE = "timing.cache"
 Folder = str | os.PathLike[str]
-Labelled = Iterator[tuple[Pixels, Labels]]
 
 
 def export(
@@ -70,21 +73,30 @@ def export(
     with writing_folder(Path(output), "bundle") as draft:
         builder = EngineBuilder(max_batch, workspace_mb) if engine == "trt" else None
         if bundle:
-            labelled = _from_folder(validation, bundle.manifest) if validation is not None else None
+            images = _from_folder(validation, bundle.manifest)
             reference = _copy_bundle(bundle, draft)
         else:
-            reference, labelled = _write_run(source, draft, engine, precision or "fp32", validation)
+            reference, images = _write_run(source, draft, engine, precision or "fp32", validation)
         manifest = replace(Bundle(draft.path).manifest, engine=engine, tensorrt=builder and builder.build)
         if builder:
             _build_engines(Bundle(draft.path), builder, draft, Path(output))
+            if manifest.certificate_holds(engine, on_gpu) and manifest.precision != "fp32":
+                manifest = replace(manifest, certificate=None)  # each build picks kernels of its own
         draft.write(MANIFEST, to_json(manifest))
+        runs_here = ("onnx", False) if absent else (engine, on_gpu)
         if not reference.made_up:
-            runs_here = ("onnx", False) if absent else (engine, on_gpu)
-            for name, content in without_photos(Bundle(draft.path), *runs_here, reference).files().items():
-                draft.write(name, content)
-        # Calibration has sifted a run's own images already.
-        manifest = _checked(Bundle(draft.path), on_gpu, absent, labelled, may_repeat=validation is not None)
-        draft.write(MANIFEST, to_json(manifest))
+            _replace_photos(
+                draft, reference, runs_here, with_onnx=not bundle and manifest.precision == "fp32"
+            )
+        if absent:
+            log.warning("The %s engine has not been run: %s", engine, absent)
+        if not absent or images:
+            verify(Bundle(draft.path), *runs_here)
+            log.info("The reference images pass on %s", describe(Bundle(draft.path), runs_here[0]))
+        if images:
+            manifest = recheck(Bundle(draft.path), *runs_here, images)
+            draft.write(MANIFEST, to_json(manifest))
+        _report(manifest, on_gpu, was_rechecked=bool(images))
 
 
 def _why_no_gpu() -> RacError | None:
@@ -110,35 +122,56 @@ def _check_source(
         )
 
 
-def _from_folder(folder: Folder, manifest: Manifest) -> Labelled:
+def _from_folder(folder: Folder | None, manifest: Manifest) -> Evidence | None:
+    if folder is None:
+        return None
     require("scipy")
     samples = read_labelled(folder, ["val", "test"]).samples(manifest.classes)
-    return in_batches(samples, manifest.preprocessing, DEFAULT_BATCH)
+    return Evidence(in_batches(samples, manifest.preprocessing, DEFAULT_BATCH))
 
 
 def _write_run(
     source: "Run | Folder", draft: FolderDraft, engine: str, precision: Precision, validation: Folder | None
-) -> tuple[Reference, Labelled | None]:
+) -> tuple[Reference, Evidence | None]:
     """Also returns the images to recheck on, if that is called for."""
     from rac_calibration.run import Run
+    from rac_export.checks.from_pytorch import pytorch_reference
     from rac_export.convert.from_run import write_run
 
     run = source if isinstance(source, Run) else Run.load(source)
-    labelled = _from_folder(validation, run.manifest) if validation is not None else None
-    if not labelled and precision != "fp32" and not len(run.labels[run.certifying]):
-        raise RacError(f"this run keeps no images on which to recheck {precision}: give --val")
-    reference = write_run(run, draft, precision, with_graphs=engine == "torch")
-    if labelled or precision == "fp32":
-        return reference, labelled
-    return reference, iter([(run.images[run.certifying], run.labels[run.certifying])])
+    images = _from_folder(validation, run.manifest)
+    if not images and precision != "fp32":
+        if run.manifest.plan.points and run.tuning >= len(run.labels):
+            raise RacError(f"this run keeps no images on which to recheck {precision}: give --val")
+        images = Evidence([(run.images, run.labels)], run.tuning, may_repeat=False)
+    write_run(run, draft, precision, with_graphs=engine == "torch")
+    return pytorch_reference(run, precision), images
 
 
 def _copy_bundle(bundle: Bundle, draft: FolderDraft) -> Reference:
+    """In today's format, and with no photo."""
     reference = Reference.read(bundle)
     for name in bundle.checksums:
-        if not name.endswith(".engine") and (reference.made_up or name != REFERENCE):
+        if not name.endswith((".engine", ".npz")):
             draft.write(name, bundle.read(name))
+    files = {MANIFEST: to_json(bundle.manifest), EVIDENCE: pack_arrays(**bundle.arrays(EVIDENCE))}
+    for name, content in (files | (reference.files() if reference.made_up else {})).items():
+        draft.write(name, content)
     return reference
+
+
+def _replace_photos(
+    draft: FolderDraft, photos: Reference, runs_here: tuple[str, bool], with_onnx: bool
+) -> None:
+    """An engine that agrees with PyTorch on photos then gives the reference for made-up images."""
+    bundle = Bundle(draft.path)
+    for place in dict.fromkeys([*[("onnx", False)] * with_onnx, runs_here]):
+        verify(bundle, *place, reference=photos)
+        log.info(
+            "On %d validation images, %s agrees with PyTorch", len(photos.images), describe(bundle, place[0])
+        )
+    for name, content in made_up_reference(bundle, *runs_here, photos.images[:IMAGE_COUNT]).files().items():
+        draft.write(name, content)
 
 
 def _build_engines(bundle: Bundle, builder: EngineBuilder, draft: FolderDraft, output: Path) -> None:
@@ -154,31 +187,12 @@ def _build_engines(bundle: Bundle, builder: EngineBuilder, draft: FolderDraft, o
         draft.write(_TIMING_CACHE, timings)
 
 
-def _checked(
-    bundle: Bundle, on_gpu: bool, absent: RacError | None, labelled: Labelled | None, may_repeat: bool
-) -> Manifest:
-    """The manifest that the engines have earned."""
-    manifest = bundle.manifest
-    engine = "onnx" if absent else manifest.engine
-    on_gpu = on_gpu and not absent
-    if absent:
-        log.warning("The %s engine has not been run: %s", manifest.engine, absent)
-    if not absent or labelled:
-        verify_engines(bundle, engine, on_gpu)
-        log.info("The reference images pass on %s", describe(bundle, engine))
-    if labelled:
-        manifest = rechecked(bundle, engine, on_gpu, labelled, may_repeat)
-        for line in recheck_table(manifest).splitlines():
+def _report(manifest: Manifest, on_gpu: bool, was_rechecked: bool) -> None:
+    if was_rechecked and manifest.calibration.recheck:
+        for line in recheck_table(manifest, manifest.calibration.recheck).splitlines():
             log.info("%s", line)
-    for_a_gpu = manifest.precision == "fp16" or (manifest.precision == "int8" and manifest.tensorrt)
-    if for_a_gpu and not (labelled and on_gpu):
+    if manifest.plan.points and not manifest.certificate_holds(manifest.engine, on_gpu):
         log.warning(
-            "A GPU rounds in its own way, so no point is certified until you export there with "
+            "A GPU rounds in its own way, so no point is certified on one until you export there with "
             "--engine trt --val"
         )
-        record = {"as_calibrated": msgspec.to_builtins(manifest.plan.points)} if manifest.plan.points else {}
-        points = {name: replace(point, certified=False) for name, point in manifest.plan.points.items()}
-        manifest = replace(
-            manifest, plan=replace(manifest.plan, points=points), calibration=record | manifest.calibration
-        )
-    return manifest

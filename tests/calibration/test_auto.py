@@ -42,7 +42,7 @@ def test_the_default_policy_tries_every_kind_of_part_and_saves_work(auto):
         "trunk's layers at 8 px",
     ):
         assert words in descriptions
-    assert auto.manifest.calibration["policy"] == "auto"
+    assert auto.manifest.calibration.policy == "auto"
     assert auto.comparison.ours.ops < 0.8
     assert auto.comparison.ours.accuracy > auto.comparison.whole.accuracy - 3
 
@@ -53,12 +53,12 @@ def test_each_point_gives_what_calibration_measured_and_switches_at_run_time(aut
     with Classifier(auto_bundle) as classifier:
         assert list(classifier.points) == ["fast", "balanced", "careful"]
         assert classifier.thresholds == classifier.points["balanced"].thresholds
-        for name, reported in auto.manifest.calibration["points"].items():
+        for name, reported in auto.manifest.calibration.points.items():
             classifier.set_point(name.title())
             result = classifier.classify(auto.images)
             actual = measure(result, auto.labels, trunk_labels, auto.manifest.plan.exit_ops(whole))
             for figure in ("accuracy", "no_decision", "wrong", "early"):
-                assert getattr(actual, figure) == pytest.approx(reported[figure], abs=0.21)
+                assert getattr(actual, figure) == pytest.approx(getattr(reported, figure), abs=0.21)
         with pytest.raises(RacError, match="fast, balanced, careful"):
             classifier.set_point("turbo")
 
@@ -73,7 +73,7 @@ def test_the_safest_thresholds_give_the_whole_model_s_labels(auto_bundle, images
 
 @pytest.mark.parametrize("parts", [["front"], ["bank"]])
 def test_with_nothing_certified_the_default_runs_the_trunk_alone(auto, parts, tmp_path, monkeypatch):
-    monkeypatch.setattr("rac_calibration.auto.certification.drop_p", lambda *_: 1.0)
+    monkeypatch.setattr("rac_calibration.proof.points.drop_p", lambda *_: 1.0)
     run = retarget(auto, AutoPolicy(Guarantees(max_accuracy_drop=3), parts=parts))
     assert run.comparison.ours.ops == pytest.approx(1, abs=0.001)
     export(run, tmp_path / "bundle")
@@ -121,10 +121,10 @@ def test_a_run_reproduces_its_plan_from_its_own_profile(auto_folder, tmp_path):
 
 
 def test_a_latency_limit_bounds_the_slowest_path(auto_folder, tmp_path):
-    unlimited = Run.load(auto_folder).manifest.calibration["expected_worst_latency"]
+    unlimited = Run.load(auto_folder).manifest.calibration.expected_worst_latency
     limit = (1 + unlimited) / 2
     succeeds(main, "--from", auto_folder, "--max-latency", f"{limit}x", "-o", tmp_path / "run")
-    assert Run.load(tmp_path / "run").manifest.calibration["expected_worst_latency"] <= limit < unlimited
+    assert Run.load(tmp_path / "run").manifest.calibration.expected_worst_latency <= limit < unlimited
     assert "at least 1" in error_of(main, "--from", auto_folder, "--max-latency", 0.9, "-o", tmp_path / "run")
 
 
@@ -133,7 +133,7 @@ def test_a_new_search_keeps_the_earlier_guarantees_unless_told_otherwise(auto_fo
     succeeds(main, "--from", auto_folder, "--max-error", "7,5%", "--protect-class", "Bag", "-o", run)
     output = succeeds(main, "--from", run, "--abstain", 4, "-o", run).stdout
     assert "at most 3 points under the model's; at most 4% of images" in output
-    assert Run.load(run).manifest.calibration["guarantees"]["protect"] == ["Bag"]
+    assert Run.load(run).manifest.calibration.guarantees.protect == ["Bag"]
 
 
 def test_frames_that_are_easier_than_the_validation_images_are_not_used(auto):
@@ -192,7 +192,7 @@ class Strided(SmallNet):
         return super().forward(torch.nn.functional.avg_pool2d(x, (6, 7)))
 
 
-def test_large_oblong_photos_with_unlabelled_frames_and_no_time_still_give_a_bundle(
+def test_large_oblong_photos_with_unlabelled_images_and_no_time_still_give_a_bundle(
     weights, data, tmp_path, caplog
 ):
     record, model = read_record(weights), Strided()
@@ -216,6 +216,6 @@ def test_large_oblong_photos_with_unlabelled_frames_and_no_time_still_give_a_bun
     )
     assert "Left out 7 validation images that are training images too" in caplog.text
     assert "Left out 1 validation images that repeat others" in caplog.text
-    assert (run.comparison.images, run.manifest.calibration["unlabelled_frames"]) == (100, 100)
+    assert (run.comparison.images, run.manifest.calibration.unlabelled_images) == (100, 100)
     assert run.comparison.ours.accuracy == run.comparison.whole.accuracy
     export(run, tmp_path / "bundle")

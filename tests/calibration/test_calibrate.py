@@ -57,8 +57,8 @@ def test_automatic_settings_end_in_the_table(foreign, tmp_path):
 
 def test_given_settings_are_kept_and_the_held_out_slice_is_used(run):
     record = run.manifest.calibration
-    assert (record["layers"], record["k"], record["delta"]) == ([3, 4, 6], 8, 0.6)
-    assert (record["training_images"], run.comparison.images) == (1200, 300)
+    assert (record.layers, record.k, record.delta) == ((3, 4, 6), 8, 0.6)
+    assert (record.training_images, run.comparison.images) == (1200, 300)
     assert run.comparison.added_parameters == 10 * 8 * (64 + 16 + 16) + 30
     assert run.evidence["relevance_4"].shape == (10, 16)
 

@@ -8,12 +8,14 @@ import pytest
 import torch
 
 from rac_calibration.auto import AutoPolicy
-from rac_calibration.auto.cascade import Setting, Trial
+from rac_calibration.auto.cascade import Trial
 from rac_calibration.auto.pool import TRUNK, Candidate, Pool
 from rac_calibration.parts.gates import SoftmaxGate, first_verdict
+from rac_calibration.proof.points import ALONE, rung_of
 from rac_calibration.targets import Guarantees
 from rac_runtime import RacError
 from rac_runtime.costs import CostProfile
+from rac_runtime.format.record import Rung
 from rac_runtime.quality import compare
 from tests.models import SmallNet, trunk_of
 
@@ -25,11 +27,11 @@ def trunk():
     return trunk_of(SmallNet())
 
 
-def simulated(trunk, images, seed=0, frames=0, blind_to=None):
+def simulated(trunk, images, seed=0, unlabelled=0, blind_to=None):
     """A front net of about 88% at a tenth of the cost, a useless one, and a trunk of about 93%."""
     torch.manual_seed(seed)
     shares = torch.tensor([1.0] * 9 + [1.0 if blind_to is None else 0.05])
-    labels = torch.multinomial(shares, images + frames, replacement=True)
+    labels = torch.multinomial(shares, images + unlabelled, replacement=True)
     signal = torch.eye(10)[labels] * (4.4 + 1.6 * torch.randn(len(labels), 1)).clamp_min(0.5)
     shared = torch.randn(len(labels), 10)
     front, whole = (2 * (signal + 0.8 * shared + noise * torch.randn_like(shared)) for noise in (0.95, 0.6))
@@ -45,12 +47,12 @@ def simulated(trunk, images, seed=0, frames=0, blind_to=None):
 
 def search(trunk, pool, costs=MACS_ONLY, **asked):
     cascade, certification = AutoPolicy(Guarantees(**asked)).choose(pool, trunk, list("0123456789"), costs)
-    return cascade, certification.points(), certification
+    return cascade, certification.points, certification
 
 
-def truth(cascade, setting, population):
+def truth(cascade, thresholds, population):
     trial = Trial(cascade, population.logits, slice(None))
-    result, labels = trial.result(setting), population.labels.numpy()
+    result, labels = trial.result(thresholds), population.labels.numpy()
     return result, result.label == labels, trial.trunk_labels == labels
 
 
@@ -62,7 +64,7 @@ def test_certified_points_break_their_limits_no_more_often_than_they_say(trunk, 
     for seed in range(30):
         cascade, points, certification = search(trunk, simulated(trunk, images, seed), **asked)
         point = points["balanced"]
-        result, right, trunk_right = truth(cascade, point.setting, population)
+        result, right, trunk_right = truth(cascade, point.thresholds, population)
         too_many = (
             (~right[result.decided]).mean() > 0.03
             if "max_error" in asked
@@ -84,9 +86,22 @@ def test_points_run_from_fastest_to_most_careful_and_a_useless_part_is_left_out(
         ("balanced", True),
         ("careful", True),
     ]
-    fast, balanced, careful = (point.setting.delta for point in points.values())
+    fast, balanced, careful = (point.thresholds["delta"] for point in points.values())
     assert fast < balanced < careful < 1
     assert not certification.shortfalls
+
+
+@pytest.mark.parametrize("images", [300, 1000, 4000])
+@pytest.mark.parametrize("asked", [{}, {"max_accuracy_drop": 2}, {"max_error": 3}, {"max_error": 1.5}])
+@pytest.mark.parametrize("costs", [MACS_ONLY, CostProfile("launches", 1, 1e-9, 0)], ids=["macs", "launches"])
+def test_points_are_ordered_as_their_names_say(trunk, images, asked, costs):
+    for seed in range(3):
+        _, points, certification = search(trunk, simulated(trunk, images, seed), costs, **asked)
+        fast, balanced, careful = points.values()
+        times = [certification.proof.cost(rung_of(point)) for point in (fast, balanced, careful)]
+        wrong = [certification.outcomes.wrong_answers(point.thresholds, 0) for point in (balanced, careful)]
+        assert times == sorted(times) and times[1] <= 1
+        assert wrong[1] <= wrong[0] and balanced.certified == careful.certified
 
 
 def test_a_part_that_does_not_pay_on_the_target_is_left_out(trunk):
@@ -97,8 +112,8 @@ def test_a_part_that_does_not_pay_on_the_target_is_left_out(trunk):
 
 def test_few_images_leave_the_trunk_s_labels_and_say_how_many_it_takes(trunk):
     _, points, certification = search(trunk, simulated(trunk, 300))
-    assert (points["balanced"].setting[:2], points["balanced"].certified) == (Setting()[:2], True)
-    assert (points["fast"].setting.delta < 1, points["fast"].certified) == (True, False)
+    assert (rung_of(points["balanced"]), points["balanced"].certified) == (ALONE, True)
+    assert (points["fast"].thresholds["delta"] < 1, points["fast"].certified) == (True, False)
     message = certification.shortfalls["accuracy"]
     assert "300 validation images certify no useful early exits" in message
     assert "more unlabelled images" in message
@@ -106,15 +121,16 @@ def test_few_images_leave_the_trunk_s_labels_and_say_how_many_it_takes(trunk):
 
 def test_no_images_are_asked_for_where_none_would_help(trunk):
     *_, certification = search(trunk, simulated(trunk, 400), max_accuracy_drop=0.0001)
-    assert "frames" not in certification.shortfalls["accuracy"]
+    assert "unlabelled" not in certification.shortfalls["accuracy"]
     certification._forecast.gains[:] = 0
-    certification._report_shortfall(30, 0, Setting())
-    assert "More speed takes a larger --max-accuracy-drop." in certification.shortfalls["accuracy"]
+    assert certification._remedy(30) == "a larger --max-accuracy-drop"
 
 
-def test_unlabelled_frames_certify_what_few_labels_cannot(trunk):
-    cascade, points, _ = search(trunk, simulated(trunk, 300, frames=6000))
-    result, *_ = truth(cascade, points["balanced"].setting, population := simulated(trunk, 60_000, seed=999))
+def test_unlabelled_images_certify_what_few_labels_cannot(trunk):
+    cascade, points, _ = search(trunk, simulated(trunk, 300, unlabelled=6000))
+    result, *_ = truth(
+        cascade, points["balanced"].thresholds, population := simulated(trunk, 60_000, seed=999)
+    )
     assert (result.exit == 0).mean() > 0.5
     assert (result.label != population.logits[TRUNK].argmax(1).numpy()).mean() <= 0.005
 
@@ -124,6 +140,7 @@ def test_certifying_labels_play_no_part_in_choosing_the_plan(trunk):
     labels = torch.cat([pool.labels[pool.tuning], pool.labels[pool.tuning.stop :].roll(1)])
     first, second = (search(trunk, p)[0] for p in (pool, replace(pool, labels=labels)))
     assert first.members == second.members
+    assert search(trunk, pool)[2].ladder == search(trunk, replace(pool, labels=labels))[2].ladder
     assert torch.equal(first.last.fusion.fusion.weights, second.last.fusion.fusion.weights)
 
 
@@ -132,7 +149,7 @@ def test_a_rare_class_that_the_front_never_names_keeps_its_recall(trunk):
     pool = simulated(trunk, 5000, blind_to=9)
     cascade, points, _ = search(trunk, pool, max_accuracy_drop=2)
     for point in points.values():
-        _, right, trunk_right = truth(cascade, point.setting, pool)
+        _, right, trunk_right = truth(cascade, point.thresholds, pool)
         rare = pool.labels.numpy() == 9
         assert trunk_right[rare].sum() - right[rare].sum() < 8 < trunk_right[rare].sum() / 2
 
@@ -140,7 +157,7 @@ def test_a_rare_class_that_the_front_never_names_keeps_its_recall(trunk):
 def test_a_protected_class_loses_no_recall_where_others_do(trunk):
     pool, population = simulated(trunk, 5000), simulated(trunk, 60_000, seed=999)
     cascade, points, _ = search(trunk, pool, protect=["3"], max_accuracy_drop=3)
-    _, right, trunk_right = truth(cascade, points["balanced"].setting, population)
+    _, right, trunk_right = truth(cascade, points["balanced"].thresholds, population)
     change = np.bincount(population.labels, right * 1.0 - trunk_right) / np.bincount(population.labels)
     assert np.delete(change, 3).mean() < -0.005 < change[3] == change.max()
 
@@ -153,7 +170,7 @@ def test_an_error_limit_beyond_the_data_is_not_certified(trunk):
 
 def test_no_budget_declines_nothing(trunk):
     _, points, _ = search(trunk, simulated(trunk, 2000), abstain=0)
-    assert {point.setting.abstain for point in points.values()} == {0}
+    assert {point.thresholds["abstain"] for point in points.values()} == {0}
 
 
 @pytest.mark.parametrize("drop", [0, 0.1])
@@ -161,7 +178,7 @@ def test_a_limit_too_strict_for_the_images_still_offers_a_faster_point(trunk, dr
     cascade, points, certification = search(trunk, simulated(trunk, 400), max_accuracy_drop=drop)
     assert cascade.members
     assert "More speed takes" in certification.shortfalls["accuracy"]
-    assert points["balanced"].setting.delta == 1
+    assert points["balanced"].thresholds["delta"] == 1
 
 
 def test_classes_with_too_few_images_are_named_and_an_absent_one_cannot_be_protected(trunk):
@@ -175,14 +192,14 @@ def test_classes_with_too_few_images_are_named_and_an_absent_one_cannot_be_prote
 def test_the_model_alone_is_never_said_to_hide_errors(trunk, abstain):
     for seed in range(10):
         *_, certification = search(trunk, simulated(trunk, 300, seed), abstain=abstain, max_accuracy_drop=0.1)
-        assert not certification._hides_errors(Setting())
+        assert not certification.outcomes.hides_errors(ALONE.thresholds(), certification.budget, 0.001)
 
 
 def test_the_default_keeps_close_to_max_softmax_s_wrong_answers(trunk):
     pool = simulated(trunk, 20_000)
     cascade, points, certification = search(trunk, pool)
-    assert certification._hides_errors(Setting(0.3, 0.6))
-    result, _, _ = truth(cascade, points["balanced"].setting, pool)
+    assert certification.outcomes.hides_errors(Rung(0.3, 0.6).thresholds(), certification.budget, 0.005)
+    result, _, _ = truth(cascade, points["balanced"].thresholds, pool)
     found = compare(
         result, first_verdict([SoftmaxGate()(pool.logits[TRUNK])]), pool.labels.numpy(), [0, 1], 0
     )

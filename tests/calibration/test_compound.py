@@ -56,7 +56,7 @@ def test_classes_that_are_absent_or_never_wrong_are_no_anchors():
 
 def route(*specialists):
     """Each specialist is (its classes, whether its filter fired, its probabilities with "other" last)."""
-    gate = ArgmaxGate([classes for classes, _, _ in specialists])
+    gate = ArgmaxGate([classes for classes, _, _ in specialists], 10)
     fired = [torch.tensor([[0.2 if yes else -0.2]]) for _, yes, _ in specialists]
     action, label, confidence = gate(*fired, *(torch.tensor([p]).log() for *_, p in specialists))[0].tolist()
     return (label, pytest.approx(confidence, abs=1e-5)) if action == Action.ANSWER else Action(action)

@@ -50,17 +50,17 @@ def test_a_part_that_disagrees_fails_the_export_and_keeps_the_old_bundle(
         return model
 
     monkeypatch.setattr(onnx_parts, "to_onnx", slightly_wrong)
-    assert "part bank1 disagrees with PyTorch" in error_of(main, run_folder, "-o", bundle_copy)
+    assert "disagrees with PyTorch in part bank1" in error_of(main, run_folder, "-o", bundle_copy)
     assert contents(bundle_copy) == contents(bundle)
 
 
 def test_one_tie_is_allowed_and_two_are_not(expected):
     flipped = expected.decided.copy()
     flipped[0] ^= True
-    check_decisions(expected._replace(decided=flipped), expected, "it")
+    check_decisions(expected._replace(decided=flipped), expected, "it", "PyTorch")
     flipped[1] ^= True
     with pytest.raises(RacError, match="on 2 of 1000"):
-        check_decisions(expected._replace(decided=flipped), expected, "it")
+        check_decisions(expected._replace(decided=flipped), expected, "it", "PyTorch")
 
 
 def test_bad_input_gets_one_line(run_folder, bundle, tmp_path):

@@ -43,7 +43,7 @@ def gate_graph(kind, classes):
         "shortcut": (ShortcutGate(last(3), last(1)), [classes] * 3, 3),
         "early": (EarlyGate(Fusion(torch.tensor([0.7, 0.4]))), [classes] * 2, 1),
         "final": (FinalGate(Fusion(torch.ones(3))), [classes] * 3, 0),
-        "argmax": (ArgmaxGate([(2, 0), (1, 2, 0)]), [1, 1, 3, 4], 0),
+        "argmax": (ArgmaxGate([(2, 0), (1, 2, 0)], classes), [1, 1, 3, 4], 0),
         "softmax": (SoftmaxGate(0.8), [classes], 0),
     }[kind]
     inputs = {f"source{i}": TensorSpec((width,)) for i, width in enumerate(widths)}

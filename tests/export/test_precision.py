@@ -25,7 +25,7 @@ from rac_runtime.format.bundle import Bundle
 from rac_runtime.format.plan import IMAGES, TensorSpec
 from rac_training.models.normalise import Normalise
 from tests.models import PIXELS, random_images, scrambled
-from tests.support import STORED, error_of, succeeds
+from tests.support import STORED, contents, error_of, succeeds
 
 FOLDERS = {"rac": "run_folder", "auto": "auto_folder", "compound": "compound_folder"}
 
@@ -65,16 +65,16 @@ def test_the_recheck_records_what_the_bundle_gives(narrow, images, caplog):
         result, trunk = ours.classify(images), original.classify(images)
         assert (ours.precision, original.precision) == (narrow.manifest.precision, "fp32")
     assert ("may compute this fp16 bundle in fp32" in caplog.text) == (ours.precision == "fp16")
-    figures = narrow.manifest.calibration["recheck"]["points"]["balanced"]
+    figures = narrow.manifest.calibration.recheck.points["balanced"]
     assert 100 * (result.exit < len(narrow.manifest.plan.stages) - 1).mean() == pytest.approx(
-        figures["early"], abs=7
+        figures.early, abs=7
     )
     assert (result.label == trunk.label).mean() > 0.8
 
 
 def test_a_precision_that_breaks_the_target_is_refused_with_its_figures(auto_folder, tmp_path, monkeypatch):
     monkeypatch.setattr(quantise, "balanced_rounding", lambda rows: np.rint(rows / 110) * 110)
-    monkeypatch.setattr("rac_export.checks.trust._check_parts", lambda *_: None)
+    monkeypatch.setattr("rac_export.checks.verifier._check_parts", lambda *_: None)
     message = error_of(main, auto_folder, "--precision", "int8", "-o", tmp_path / "out")
     assert (
         "in int8 breaks the" in message
@@ -189,19 +189,43 @@ def test_an_epsilon_survives_export_and_fp16(guard):
 def test_a_recheck_keeps_the_bundle_s_engine(auto_folder, data, tmp_path):
     succeeds(main, auto_folder, "--engine", "openvino", "-o", tmp_path / "b")
     succeeds(main, tmp_path / "b", "--val", data / "test", "-o", tmp_path / "b")
-    assert Bundle(tmp_path / "b").manifest.calibration["recheck"]["on"] == "the openvino engine in fp32"
+    assert Bundle(tmp_path / "b").manifest.calibration.recheck.on == "the openvino engine in fp32"
 
 
-def test_images_that_the_gates_were_fitted_on_never_certify(auto_folder, tmp_path):
+def test_images_that_chose_anything_never_certify(auto_folder, tmp_path):
     run = Run.load(auto_folder)
-    certifying = run.manifest.calibration["certifying_images"]
-    assert len(run.labels[run.certifying]) == certifying < len(run.labels)
-    replace(run, images=run.images[-9:], labels=run.labels[-9:], skipped=len(run.labels) - 9).save(
-        tmp_path / "r"
-    )
-    assert Run.load(tmp_path / "r").certifying == slice(0, None)
+    assert len(run.labels) - run.tuning == run.manifest.calibration.certifying_images < len(run.labels)
+    assert len(run.samples) == 512
+    assert not {image.tobytes() for image in run.samples} & {image.tobytes() for image in run.images}
     with pytest.raises(RacError, match="give --val"):
         export(replace(run, images=run.images[:9], labels=run.labels[:9]), tmp_path / "b", precision="int8")
+
+
+def test_int8_ranges_do_not_depend_on_the_validation_images(tmp_path):
+    run = Run.load(STORED / "version2" / "run")
+    assert np.array_equal(run.samples, run.images[: run.tuning])
+    darker = np.concatenate([run.samples, run.images[run.tuning :] // 8 * 7])
+    for name, images in (("same", run.images), ("darker", darker)):
+        export(replace(run, images=images), tmp_path / name, precision="int8")
+    assert contents(tmp_path / "same" / "parts") == contents(tmp_path / "darker" / "parts")
+
+
+def test_a_certificate_holds_only_where_it_was_earned(auto_folder, auto_bundle, tmp_path, caplog):
+    def certified(bundle, engine):
+        with Classifier(bundle, engine=engine) as classifier:
+            return classifier.points["balanced"].certified
+
+    output = succeeds(main, auto_folder, "--precision", "int8", "--engine", "openvino", "-o", tmp_path / "b")
+    assert "The certificate holds for the openvino engine on the CPU, in int8" in output.stderr
+    assert certified(tmp_path / "b", "openvino") and certified(auto_bundle, "openvino")
+    assert "not certified" not in caplog.text
+    assert not certified(tmp_path / "b", "onnx") and "not certified" in caplog.text
+
+
+def test_fp16_on_a_cpu_is_never_called_certified(auto_folder, tmp_path):
+    output = succeeds(main, auto_folder, "--precision", "fp16", "-o", tmp_path / "b").stderr
+    assert "no point is certified" in output and output.count(" uncertified") == 3
+    assert not any(point.certified for point in Bundle(tmp_path / "b").manifest.plan.points.values())
 
 
 def test_fp16_is_refused_where_it_would_overflow():
@@ -241,5 +265,5 @@ def test_a_recheck_counts_each_image_once(data, tmp_path):
             shutil.copy(path, folder / f"{path.stem} ({copy}).png")
     output = succeeds(main, STORED / "version3" / "bundle", "--val", tmp_path / "val", "-o", tmp_path / "out")
     manifest = Bundle(tmp_path / "out").manifest
-    assert "Left out 960 images" in output.stderr and manifest.calibration["recheck"]["images"] == 40
+    assert "Left out 960 images" in output.stderr and manifest.calibration.recheck.images == 40
     assert not manifest.plan.points["balanced"].certified

@@ -7,7 +7,7 @@ import torch
 from rac_calibration.run import Run
 from rac_export.checks.made_up import made_up_images
 from rac_export.checks.reference import Reference
-from rac_export.checks.trust import verify_engines
+from rac_export.checks.verifier import verify
 from rac_export.cli import main as export
 from rac_runtime import RacError
 from rac_runtime.execute.scheduler import Scheduler
@@ -46,7 +46,7 @@ def test_a_scheduler_that_loses_an_exit_is_caught(auto_bundle, monkeypatch):
     run = Scheduler.run
     monkeypatch.setattr(Scheduler, "run", lambda *given: (r := run(*given))._replace(exit=r.exit.clip(1)))
     with pytest.raises(RacError, match="disagrees with the reference"):
-        verify_engines(Bundle(auto_bundle), "onnx", on_gpu=False)
+        verify(Bundle(auto_bundle), "onnx", on_gpu=False)
 
 
 def test_made_up_images_stir_each_layer_about_as_photos_do(run):

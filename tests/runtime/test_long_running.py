@@ -48,7 +48,7 @@ def test_a_drifting_camera_shows_beside_the_calibrated_shares(images):
 
 
 def test_calibrated_shares_follow_the_points_in_use(images):
-    shares = Bundle(AUTO).manifest.calibration["exit_shares"]
+    shares = Bundle(AUTO).manifest.calibration.exit_shares
     with Classifier(AUTO) as classifier:
         for point, count in (("fast", 30), ("careful", 10)):
             classifier.set_point(point)

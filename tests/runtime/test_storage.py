@@ -167,7 +167,7 @@ ODD_VALUES = [
 
 
 @pytest.mark.parametrize("engine", installed_cpu_engines())
-@settings(max_examples=200)
+@settings(max_examples=300)
 @given(random=st.randoms(use_true_random=True))
 def test_a_mutated_manifest_is_refused_or_gives_valid_answers(tmp_path_factory, engine, random):
     folder = tmp_path_factory.getbasetemp() / "mutated"
@@ -175,10 +175,7 @@ def test_a_mutated_manifest_is_refused_or_gives_valid_answers(tmp_path_factory, 
     images, _ = Bundle(folder).reference()
 
     def mutate(manifest):
-        container, key = random.choice(
-            list(places({k: v for k, v in manifest.items() if k != "calibration"}))
-        )
-        container = manifest if "classes" in container and isinstance(container, dict) else container
+        container, key = random.choice(list(places(manifest)))
         if random.random() < 0.3:
             del container[key]
         else:

@@ -120,21 +120,28 @@ def test_a_wrong_engine_fails_the_build_and_keeps_the_old_bundle(board, bundle, 
     assert contents(bundle_copy) == contents(bundle)
 
 
+def certified(bundle, device):
+    with Classifier(bundle, device) as classifier:
+        return classifier.points["balanced"].certified
+
+
 def test_int8_engines_are_certified_only_by_a_recheck_on_them(board, data, tmp_path):
     assert Bundle(INT8).manifest.plan.points["balanced"].certified
     line = ["--engine", "trt", "--max-batch", 16]
     with board():
         assert "no point is certified" in succeeds(export, INT8, *line, "-o", tmp_path / "built").stderr
-        assert not any(point.certified for point in Bundle(tmp_path / "built").manifest.plan.points.values())
+        assert not certified(tmp_path / "built", "cuda") and certified(tmp_path / "built", "cpu")
         succeeds(export, tmp_path / "built", *line, "--val", data / "test", "-o", tmp_path / "checked")
         manifest = Bundle(tmp_path / "checked").manifest
-        assert manifest.plan.points["balanced"].certified
-        record = manifest.calibration["recheck"]
-        assert (record["on"], record["images"]) == ("the trt engine in int8", 1000)
+        assert certified(tmp_path / "checked", "cuda") and not certified(tmp_path / "checked", "cpu")
+        succeeds(export, tmp_path / "checked", *line, "-o", tmp_path / "rebuilt")
+        assert not certified(tmp_path / "rebuilt", "cuda")
+        record = manifest.calibration.recheck
+        assert (record.on, record.images) == ("the trt engine in int8", 1000)
         files = sorted((data / "test").rglob("*.png"))
         with Classifier(tmp_path / "checked", "cuda") as classifier:
             right = classifier.classify(files).label == [manifest.classes.index(f.parent.name) for f in files]
-    assert 100 * right.mean() == pytest.approx(record["points"]["balanced"]["accuracy"], abs=0.11)
+    assert 100 * right.mean() == pytest.approx(record.points["balanced"].accuracy, abs=0.11)
 
 
 def test_an_old_bundle_can_be_rechecked_and_then_rebuilt(board, data, tmp_path):

@@ -123,7 +123,7 @@ def benchmark(
         trunk,
         labels,
         manifest.plan.exit_ops(manifest.whole, settings.thresholds),
-        manifest.calibration["validation"]["added_parameters"],
+        manifest.calibration.validation.added_parameters,
     )
     report = Report(
         device=device,

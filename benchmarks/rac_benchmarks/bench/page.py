@@ -9,9 +9,10 @@ import numpy as np
 
 from rac_benchmarks.bench.contender import Contender
 from rac_benchmarks.bench.measure import Measurement, race
-from rac_benchmarks.bench.report import hardware, report_text
+from rac_benchmarks.bench.report import Report, hardware, report_text
 from rac_runtime import Result
 from rac_runtime.format.bundle import EVIDENCE, Bundle
+from rac_runtime.format.manifest import Manifest
 from rac_runtime.format.plan import Plan
 from rac_runtime.pixels.images import Pixels
 from rac_runtime.quality import measure
@@ -47,12 +48,12 @@ def report_page(bundle: Bundle, measured: Measurement) -> bytes:
                 name or _spelt(manifest.plan, report.thresholds),
                 report.speed_up,
                 report.quality.ours,
-                _certified(manifest.plan, name),
+                _certified(manifest, report, name),
             ),
             others=list(_other_settings(bundle, measured, name)),
             curve=[],
             latencies=Latencies(ours_ms, whole_ms, "ms a call"),
-            evidence=bundle.arrays(EVIDENCE) if EVIDENCE in bundle.checksums else {},
+            evidence=bundle.arrays(EVIDENCE),
             picture=picture,
             notes=[report_text(report)],
         )
@@ -63,8 +64,9 @@ def _spelt(plan: Plan, thresholds: dict[str, float]) -> str:
     return "default" if thresholds == plan.defaults else f"delta {thresholds['delta']:g}"
 
 
-def _certified(plan: Plan, name: str) -> bool | None:
-    return (name in plan.points and plan.points[name].certified) if plan.points else None
+def _certified(manifest: Manifest, report: Report, name: str) -> bool | None:
+    points = manifest.points_on(report.engine, on_gpu=report.device != "cpu")
+    return (name in points and points[name].certified) if points else None
 
 
 def _other_settings(bundle: Bundle, measured: Measurement, shown: str) -> Iterator[TradeOff]:
@@ -96,4 +98,4 @@ def _other_settings(bundle: Bundle, measured: Measurement, shown: str) -> Iterat
             quality = measure(Result.join(contender.results), measured.labels, measured.trunk.label, exit_ops)
             figures[key] = sum(whole.seconds) / sum(contender.seconds), quality
     for name, thresholds in settings.items():
-        yield TradeOff(name, *figures[tuple(thresholds.items())], _certified(plan, name))
+        yield TradeOff(name, *figures[tuple(thresholds.items())], _certified(manifest, report, name))

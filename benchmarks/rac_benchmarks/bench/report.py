@@ -1,12 +1,12 @@
 """What rac-bench found, as data and as text."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from msgspec import Struct
 
 from rac_runtime.costs import CostProfile
 from rac_runtime.format.figures import Comparison
+from rac_runtime.format.record import CompoundRecord, Record
 from rac_runtime.quality import format_table, quality_table
 from rac_runtime.report.summary import compound_tables
 
@@ -54,7 +54,7 @@ class Report(Struct, frozen=True):
     """The sensor, or why there is none."""
     quality: Comparison
     cost_profile: CostProfile | None
-    calibration: dict[str, Any]
+    calibration: Record
     machine: dict[str, str]
 
 
@@ -75,7 +75,7 @@ def report_text(report: Report) -> str:
     )
     gain += "".join(f"\nNot measured on {name}: {cause}" for name, cause in report.absent_peers.items())
     sections = [heading, _speed_table(report), gain, _sustained_table(report), quality_table(quality)]
-    if report.calibration["policy"] == "compound":
+    if isinstance(report.calibration, CompoundRecord):
         whole, ours = (quality.images / speed.images_per_second for speed in (report.whole, report.ours))
         sections.append(compound_tables(report.calibration, quality, (whole, ours)))
     return "\n\n".join(sections)

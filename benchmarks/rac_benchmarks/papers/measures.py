@@ -22,6 +22,7 @@ from rac_calibration.search import PAPER_DELTAS
 from rac_runtime import Classifier
 from rac_runtime.errors import log
 from rac_runtime.format.bundle import Bundle
+from rac_runtime.format.record import CompoundRecord, RacRecord, Record
 from rac_runtime.format.storage import to_json, write_file
 from rac_runtime.labelled import read_labelled
 from rac_runtime.labelled.folders import image_files
@@ -59,16 +60,27 @@ def _quality(subject: Subject, policy: str) -> dict[str, Any]:
         plain,
         np.array([label for _, label in samples]),
         manifest.plan.exit_ops(manifest.whole, manifest.plan.defaults),
-        record["validation"]["added_parameters"],
+        record.validation.added_parameters,
     )
     accuracies = np.array([row.trunk_right / row.images for row in comparison.classes])
     found = msgspec.to_builtins(msgspec.structs.replace(comparison, classes=[])) | {
         "parameters": sum(parameter.numel() for parameter in subject.inputs.model.parameters()),
         "convolutions": max(Run.load(subject.run(policy)).trunk.layers),
         "weak_classes": int((accuracies <= np.percentile(accuracies, _WEAK_PERCENTILE)).sum()),
-        "settings": {key: record[key] for key in ("layers", "k", "parts", "pairs") if key in record},
+        "settings": _choices(record),
     }
-    return dict(found, selected=selected_classes(record, comparison)) if "pairs" in record else dict(found)
+    selected = (
+        {"selected": selected_classes(record, comparison)} if isinstance(record, CompoundRecord) else {}
+    )
+    return dict(found, **selected)
+
+
+def _choices(record: Record) -> dict[str, object]:
+    if isinstance(record, CompoundRecord):
+        return {"pairs": record.pairs}
+    return {"layers": record.layers} | (
+        {"k": record.k} if isinstance(record, RacRecord) else {"parts": record.parts}
+    )
 
 
 def _speed(subject: Subject, policy: str) -> dict[str, Any]:

@@ -128,7 +128,7 @@ def _run_behind(manifest: Manifest, path: Path) -> "Run":
     from rac_calibration.run import Run
 
     run = Run.load(path)
-    if run.manifest.calibration["validation"] != manifest.calibration["validation"]:
+    if run.comparison != manifest.calibration.validation:
         raise RacError(f"the bundle was not exported from the run {path}")
     return run
 

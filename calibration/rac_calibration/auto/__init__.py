@@ -1,12 +1,11 @@
 """The auto policy: whichever front nets, specialists and banks pay on the target, with fused gates."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
-
-import msgspec
+from dataclasses import dataclass, field
+from functools import partial
 
 from rac_calibration.auto.candidates import train_pool
-from rac_calibration.auto.cascade import Cascade, Trial
+from rac_calibration.auto.cascade import Cascade
 from rac_calibration.auto.certification import Certification
 from rac_calibration.auto.forecast import LADDER_DELTAS
 from rac_calibration.auto.local_costs import measure_costs
@@ -19,15 +18,17 @@ from rac_calibration.parts.fused_gates import ShortcutGate
 from rac_calibration.parts.teaching import check_minutes
 from rac_calibration.policy import Design
 from rac_calibration.prepare.job import Job
+from rac_calibration.proof.points import rung_of
 from rac_calibration.targets import Guarantees
 from rac_runtime import RacError
 from rac_runtime.costs import CostProfile
 from rac_runtime.errors import log
 from rac_runtime.format.bundle import as_evidence
-from rac_runtime.format.plan import DEFAULT_POINT, OperatingPoint, Shortcut, TensorSpec, Threshold
+from rac_runtime.format.plan import DEFAULT_POINT, Shortcut, TensorSpec, Threshold
+from rac_runtime.format.record import AutoRecord
 from rac_runtime.format.storage import to_json
 
-PROFILE = "cost-profile.json"
+_PROFILE = "cost-profile.json"
 _LOWEST = {"delta": 0.0, "overrule": 0.5, "abstain": 0.0}
 
 
@@ -63,7 +64,7 @@ class AutoPolicy:
     def search(self, pool: Pool, trunk: Trunk, classes: Sequence[str], costs: CostProfile) -> Design:
         """Reads cached outputs only."""
         cascade, certification = self.choose(pool, trunk, classes, costs)
-        points = certification.points()
+        points, outcomes = certification.points, certification.outcomes
         for stage, member in enumerate(cascade.members):
             log.info("Stage %d: %s, %s", stage, member.name, member.description)
         if not cascade.members:
@@ -78,9 +79,8 @@ class AutoPolicy:
                 "Too few validation images to check the recall of %d classes, such as %s", len(few), few[0]
             )
 
-        trial = Trial(cascade, pool.logits, slice(len(pool.labels)))
-        results = {name: trial.result(point.setting) for name, point in points.items()}
-        default = points[DEFAULT_POINT].setting._asdict()
+        results = {name: outcomes.labelled(point.thresholds) for name, point in points.items()}
+        default = points[DEFAULT_POINT].thresholds
         stages = _stages(pool, trunk, cascade)
         trunk_s = (
             *(name for stage in stages for name in stage if name.startswith("segment")),
@@ -91,36 +91,30 @@ class AutoPolicy:
             shortcut=Shortcut({"delta": 1.0, "overrule": 1.0}, trunk_s) if cascade.members else None,
             thresholds={name: Threshold(default[name], low, 1.0) for name, low in _LOWEST.items()},
             added_parameters=sum(member.parameters for member in cascade.members),
-            settings={
-                "policy": "auto",
-                "parts": {member.name: member.description for member in cascade.members},
-                "layers": [member.layer for member in cascade.members if member.layer],
-                "allowed_parts": [kind for kind in KINDS if kind in self.parts],
-                "guarantees": asdict(self.guarantees),
-                "no_decision_budget": 100 * certification.budget,
-                "certifying_images": pool.certifying_images,
-                "unlabelled_frames": pool.unlabelled_images,
-                "shortfalls": list(certification.shortfalls.values()),
-                "cost_profile": msgspec.to_builtins(costs),
-                "expected_worst_latency": float(cascade.costs[-1]),
-                "expected_speed_up": {name: 1 / trial.cost(point.setting) for name, point in points.items()},
-            },
+            record=partial(
+                AutoRecord,
+                parts={member.name: member.description for member in cascade.members},
+                layers=tuple(member.layer for member in cascade.members if member.layer),
+                allowed_parts=tuple(kind for kind in KINDS if kind in self.parts),
+                guarantees=self.guarantees.for_the_record(),
+                no_decision_budget=100 * certification.budget,
+                certifying_images=pool.certifying_images,
+                unlabelled_images=pool.unlabelled_images,
+                shortfalls=tuple(certification.shortfalls.values()),
+                cost_profile=costs,
+                expected_worst_latency=float(cascade.costs[-1]),
+                expected_speed_up={n: 1 / certification.proof.cost(rung_of(p)) for n, p in points.items()},
+                ladder=certification.ladder,
+            ),
             evidence=as_evidence(pool.relevance),
-            sweep=[
-                trial.result(points[DEFAULT_POINT].setting._replace(delta=d)) for d in LADDER_DELTAS.tolist()
-            ],
+            sweep=[outcomes.labelled(default | {"delta": delta}) for delta in LADDER_DELTAS.tolist()],
             exit_costs=cascade.costs,
             result=results[DEFAULT_POINT],
             trunk_logits=pool.logits[TRUNK][: len(pool.labels)],
             labels=pool.labels,
-            points={
-                name: (
-                    OperatingPoint({k: float(v) for k, v in setting._asdict().items()}, certified),
-                    results[name],
-                )
-                for name, (setting, certified) in points.items()
-            },
-            files={PROFILE: to_json(costs), **pool.to_files()},
+            tuning=pool.tuning.stop,
+            points={name: (point, results[name]) for name, point in points.items()},
+            files={_PROFILE: to_json(costs), **pool.to_files()},
         )
 
 

@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rac_calibration.auto.cascade import Cascade, Setting, Trial
+from rac_calibration.auto.cascade import Cascade, Trial
 from rac_calibration.proof.bounds import Floats, assurance
+from rac_runtime.format.record import Rung
 
 LADDER_DELTAS = 1 - np.concatenate(
     [np.geomspace(0.001, 0.01, 7)[:-1], np.geomspace(0.01, 0.2, 24)[:-1], np.linspace(0.2, 0.7, 26)]
@@ -18,11 +19,9 @@ _SURE_ENOUGH = 3.0
 
 
 class Claim(NamedTuple):
-    """A setting, and the test that is likeliest to certify it."""
+    """A rung with the test that is likeliest to certify it, and what is expected of that."""
 
-    setting: Setting
-    by_agreement: bool
-    """Bound the drop by disagreement with the trunk, which needs no labels."""
+    rung: Rung
     assurance: float
     cost: float
 
@@ -70,7 +69,7 @@ class Forecast:
         options[:, 0] = -np.inf
         overrules = [*OVERRULES.tolist(), 1.0]
         return [
-            Claim(Setting(delta, overrules[best]), best == len(OVERRULES), float(row[best]), cost)
+            Claim(Rung(delta, overrules[best], best == len(OVERRULES)), float(row[best]), cost)
             for delta, cost, row, best in zip(
                 LADDER_DELTAS.round(4).tolist(),
                 self.costs.tolist(),

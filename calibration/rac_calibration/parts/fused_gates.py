@@ -6,10 +6,10 @@ Each is split in two, so that the search can assess images once and then try man
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from rac_calibration.parts.fusion import OpenFusion
-from rac_calibration.parts.gates import either, verdict
+from rac_calibration.parts.gates import Gate, Verdict, at_label, either
 from rac_runtime.format.verdicts import Action
 
 
@@ -17,18 +17,22 @@ class Guess(NamedTuple):
     label: Tensor
     confidence: Tensor
 
-    def verdict(self, abstain: Tensor, ends: Tensor | None = None) -> Tensor:
+    def verdict(self, probabilities: Tensor, abstain: Tensor) -> Verdict:
         action = either(self.confidence >= abstain, Action.ANSWER, Action.NO_DECISION)
-        return verdict(action if ends is None else action * ends.float(), self.label, self.confidence)
+        return Verdict(action, self.label, self.confidence, probabilities)
 
 
 class Standing(NamedTuple):
     guess: Guess
     doubt: Tensor
     """The probability of the other classes, each weighed by the care that it needs."""
+    probabilities: Tensor
 
     def ends(self, delta: Tensor) -> Tensor:
         return self.doubt < 1 - delta
+
+    def verdict(self, delta: Tensor, abstain: Tensor) -> Verdict:
+        return self.guess.verdict(self.probabilities, abstain).only_where(self.ends(delta))
 
 
 class Dispute(NamedTuple):
@@ -36,17 +40,17 @@ class Dispute(NamedTuple):
     fused: Guess
     challenge: Tensor
     """The fused guess's share of the probability of the two."""
+    probabilities: Tensor
 
     def guess(self, overrule: Tensor) -> Guess:
         wins = self.challenge > overrule
         return Guess(*(torch.where(wins, a, b) for a, b in zip(self.fused, self.trunk, strict=True)))
 
+    def verdict(self, overrule: Tensor, abstain: Tensor) -> Verdict:
+        return self.guess(overrule).verdict(self.probabilities, abstain)
 
-def _at(values: Tensor, label: Tensor) -> Tensor:
-    return values.gather(1, label[:, None])[:, 0]
 
-
-class ExitGate(nn.Module):
+class ExitGate(Gate):
     care: Tensor
 
     def __init__(self, fusion: OpenFusion, care: Tensor) -> None:
@@ -58,17 +62,16 @@ class ExitGate(nn.Module):
     def assess(self, *sources: Tensor) -> Standing:
         probabilities, known = self.fusion(torch.stack(sources, 1))
         label, weighed = probabilities.argmax(1), probabilities * self.care
-        doubt = (weighed.sum(1) - _at(weighed, label)).clamp_min(0)
-        return Standing(Guess(label, known * _at(probabilities, label)), doubt)
+        doubt = (weighed.sum(1) - at_label(weighed, label)).clamp_min(0)
+        return Standing(Guess(label, known * at_label(probabilities, label)), doubt, probabilities)
 
-    def forward(self, *inputs: Tensor) -> Tensor:
+    def judge(self, *inputs: Tensor) -> Verdict:
         """Each source's logits, then delta and abstain."""
         *sources, delta, abstain = inputs
-        standing = self.assess(*sources)
-        return standing.guess.verdict(abstain, standing.ends(delta))
+        return self.assess(*sources).verdict(delta, abstain)
 
 
-class LastGate(nn.Module):
+class LastGate(Gate):
     """The trunk's label stands unless the fused evidence overrules it."""
 
     care: Tensor
@@ -83,27 +86,29 @@ class LastGate(nn.Module):
         """The trunk's logits come last."""
         probabilities, known = self.fusion(torch.stack(sources, 1))
         trunk, fused = (
-            Guess(label, known * _at(probabilities, label))
+            Guess(label, known * at_label(probabilities, label))
             for label in (sources[-1].argmax(1), probabilities.argmax(1))
         )
-        attack, defence = probabilities.amax(1), _at(probabilities * self.care, trunk.label)
-        return Dispute(trunk, fused, attack / (attack + defence))
+        attack, defence = probabilities.amax(1), at_label(probabilities * self.care, trunk.label)
+        return Dispute(trunk, fused, attack / (attack + defence), probabilities)
 
-    def forward(self, *inputs: Tensor) -> Tensor:
+    def judge(self, *inputs: Tensor) -> Verdict:
         """Each source's logits, then overrule and abstain."""
         *sources, overrule, abstain = inputs
-        return self.assess(*sources).guess(overrule).verdict(abstain)
+        return self.assess(*sources).verdict(overrule, abstain)
 
 
-class ShortcutGate(nn.Module):
+class ShortcutGate(Gate):
     """A last gate that reads the trunk alone when nothing else may decide, so that nothing else need run."""
 
     def __init__(self, fused: LastGate, alone: LastGate) -> None:
         super().__init__()
         self.fused, self.alone = fused, alone
 
-    def forward(self, *inputs: Tensor) -> Tensor:
+    def judge(self, *inputs: Tensor) -> Verdict:
         """Each source's logits, then delta, overrule and abstain."""
         *sources, delta, overrule, abstain = inputs
-        alone, fused = self.alone(sources[-1], overrule, abstain), self.fused(*sources, overrule, abstain)
-        return torch.where(torch.minimum(delta, overrule) >= 1, alone, fused)
+        alone = self.alone.judge(sources[-1], overrule, abstain)
+        fused = self.fused.judge(*sources, overrule, abstain)
+        shortcut = torch.minimum(delta, overrule) >= 1
+        return Verdict(*(torch.where(shortcut, a, b) for a, b in zip(alone, fused, strict=True)))

@@ -1,4 +1,4 @@
-"""When an engine's results count as PyTorch's."""
+"""When an engine's results count as the reference's."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -18,7 +18,7 @@ _SCORE_TOLERANCE: dict[Precision, float] = {"fp32": 0.001, "fp16": 0.03, "int8":
 
 
 def check_decisions(
-    got: Result, expected: Result, engine: str, reference: str = "PyTorch", rounded: bool = False
+    got: Result, expected: Result, engine: str, reference: str, rounded: bool = False
 ) -> None:
     """Rounding may tip one image in a thousand over a threshold, and one image of any number.
 

@@ -46,15 +46,15 @@ def calibrated_shares(manifest: Manifest, thresholds: dict[str, float]) -> Share
     settings = {name: point.thresholds for name, point in plan.points.items()} or {
         DEFAULT_POINT: plan.defaults
     }
-    latest = record.get("recheck", record)
+    latest = record.recheck or record
     for name in (name for name, own in settings.items() if own == thresholds):
-        if name in latest.get("exit_shares", ()):
-            exits, quality = latest["exit_shares"][name], latest["points"][name]
-        elif thresholds == plan.defaults and latest is record and "validation" in record:
-            exits, quality = record["validation"]["exit_shares"], record["validation"]["ours"]
+        if name in latest.exit_shares:
+            exits, quality = latest.exit_shares[name], latest.points[name]
+        elif thresholds == plan.defaults and latest is record:
+            exits, quality = record.validation.exit_shares, record.validation.ours
         else:
             continue
-        return Shares(tuple(share / 100 for share in exits), quality["no_decision"] / 100)
+        return Shares(tuple(share / 100 for share in exits), quality.no_decision / 100)
     return None
 
 

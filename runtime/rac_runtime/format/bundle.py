@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from rac_runtime.errors import RacError
 from rac_runtime.format.manifest import Manifest
+from rac_runtime.format.migrations import Arrays, current_arrays, current_manifest
 from rac_runtime.format.plan import IMAGES, Part
 from rac_runtime.format.storage import MAX_JSON_BYTES, Kind, StoredFolder
 from rac_runtime.format.verdicts import Result
@@ -44,7 +45,7 @@ def as_evidence(relevance: Mapping[int, Any]) -> dict[str, NDArray[Any]]:
 def relevance_in(evidence: Mapping[str, NDArray[Any]], manifest: Manifest) -> dict[int, NDArray[Any]]:
     """The matrices of the layers that the plan reads or, if it reads none, of the deepest that was tried."""
     found = {int(key[len(_RELEVANCE) :]): evidence[key] for key in evidence if key.startswith(_RELEVANCE)}
-    layers = [layer for layer in manifest.calibration.get("layers", []) if layer in found]
+    layers = [layer for layer in manifest.calibration.layers if layer in found]
     return {layer: found[layer] for layer in layers or sorted(found)[-1:]}
 
 
@@ -61,12 +62,17 @@ class DescribedFolder(StoredFolder):
         super().__init__(path, kind)
         content = self.read(MANIFEST, MAX_JSON_BYTES)
         try:
-            self.manifest = msgspec.json.decode(content, type=Manifest)
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError, RacError) as error:
+            fields = msgspec.json.decode(content)
+            self.manifest = msgspec.convert(fields if self.is_current else current_manifest(fields), Manifest)
+        except (msgspec.DecodeError, RacError, RecursionError, ValueError) as error:
             raise self.damaged(f"{MANIFEST}: {error}") from error
+        except (AttributeError, LookupError, TypeError) as error:  # a migration found another shape
+            raise self.damaged(f"{MANIFEST}: a field is missing or of the wrong type ({error})") from error
 
-    def arrays(self, name: str) -> dict[str, NDArray[Any]]:
-        return dict(np.load(io.BytesIO(self.read(name))))
+    def arrays(self, name: str) -> Arrays:
+        present = self.is_current or name in self.checksums
+        stored = dict(np.load(io.BytesIO(self.read(name)))) if present else {}
+        return stored if self.is_current else current_arrays(name, stored, self.manifest)
 
 
 class Bundle(DescribedFolder):
@@ -83,6 +89,6 @@ class Bundle(DescribedFolder):
         return self.read(part_file(part, ON_CPU if part_file(part, ON_CPU) in self.checksums else "onnx"))
 
     def reference(self) -> tuple[Pixels, Result]:
-        """A few images, and the decisions on them. They are made up, but were photos before format 5."""
+        """A few images, and the decisions on them."""
         arrays = self.arrays(REFERENCE)
-        return arrays.pop(IMAGES), Result(**arrays)
+        return arrays[IMAGES], Result._make(arrays[field] for field in Result._fields)

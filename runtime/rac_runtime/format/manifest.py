@@ -1,11 +1,12 @@
 """The description that runs and bundles share."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import msgspec
 
 from rac_runtime.errors import RacError
-from rac_runtime.format.plan import IMAGES, Part, Plan, TensorSpec
+from rac_runtime.format.plan import IMAGES, OperatingPoint, Part, Plan, TensorSpec
+from rac_runtime.format.record import Record
 from rac_runtime.pixels.images import Preprocessing
 
 MAX_CLASSES = 10_000
@@ -16,7 +17,7 @@ class Gpu(msgspec.Struct, frozen=True):
     name: str
     compute_capability: str
     multiprocessors: int | None = None
-    """All Orin boards have one name and capability. Engines from before format 5 did not record this."""
+    """All Orin boards have one name and capability. None where the build did not record it."""
 
     def __str__(self) -> str:
         size = f", {self.multiprocessors} multiprocessors" if self.multiprocessors else ""
@@ -35,20 +36,32 @@ class TensorRtBuild(msgspec.Struct, frozen=True):
     """None for TensorRT-RTX, whose engines suit many GPUs."""
 
 
+class Certificate(msgspec.Struct, frozen=True):
+    """Where the points that are marked as certified are so. All engines agree in FP32, so it names none."""
+
+    precision: Precision
+    engine: str | None = None
+    on_gpu: bool = False
+
+    def __str__(self) -> str:
+        place = f"the {self.engine} engine on {'a GPU' if self.on_gpu else 'the CPU'}"
+        return f"{place if self.engine else 'every engine'}, in {self.precision}"
+
+
 class Manifest(msgspec.Struct, frozen=True):
     classes: Annotated[tuple[str, ...], msgspec.Meta(min_length=2, max_length=MAX_CLASSES)]
     preprocessing: Preprocessing
     plan: Plan
     whole: Plan
     """The unsplit model as a plan of one part, to measure against."""
-    calibration: dict[str, Any]
-    """What the policy chose and measured. Nothing runs on it."""
+    calibration: Record
     precision: Precision = "fp32"
     engine: str = "onnx"
     """The default engine, on the kind of device that it runs on."""
     tensorrt: TensorRtBuild | None = None
     original: Plan | None = None
     """The unsplit model in FP32, where `whole` is not: accuracy is judged against it."""
+    certificate: Certificate | None = Certificate("fp32")
 
     def __post_init__(self) -> None:
         images = TensorSpec(self.preprocessing.shape, "uint8")
@@ -58,6 +71,16 @@ class Manifest(msgspec.Struct, frozen=True):
             raise ValueError("the model does not give scores for each class")
         if len({part.name for part in self.parts}) != len(self.parts):
             raise ValueError("two parts have the same name")
+
+    def certificate_holds(self, engine: str, on_gpu: bool) -> bool:
+        return self.certificate in (Certificate(self.precision), Certificate(self.precision, engine, on_gpu))
+
+    def points_on(self, engine: str, on_gpu: bool) -> dict[str, OperatingPoint]:
+        """The operating points, none of them certified where the certificate does not hold."""
+        holds = self.certificate_holds(engine, on_gpu)
+        return {
+            name: OperatingPoint(p.thresholds, p.certified and holds) for name, p in self.plan.points.items()
+        }
 
     @property
     def plans(self) -> list[Plan]:

@@ -50,6 +50,7 @@ class StoredFolder:
             raise RacError(f"{self.path} is a {found}, not a {kind}")
         index = _read_index(self.path)
         version = msgspec.json.decode(index, type=_Header).version
+        self.is_current = version == FORMAT_VERSION
         if version > FORMAT_VERSION:
             raise RacError(f"{kind} {self.path} has format version {version}: upgrade rac-edge to open it")
         try:

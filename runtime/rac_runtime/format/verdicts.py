@@ -86,6 +86,9 @@ class Result(NamedTuple):
     def empty(cls, count: int) -> "Result":
         return cls.from_verdicts(np.zeros((count, 3), np.float32), np.zeros(count, np.int64))
 
+    def rows(self, chosen: slice | NDArray[Any]) -> "Result":
+        return Result._make(column[chosen] for column in self)
+
     def same_decision(self, other: "Result") -> NDArray[np.bool_]:
         same = (self.label == other.label) & (self.decided == other.decided) & (self.exit == other.exit)
         return np.asarray(same)

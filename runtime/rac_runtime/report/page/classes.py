@@ -7,6 +7,7 @@ import numpy as np
 
 from rac_runtime.confusion import Anchor, confusion_matrix, find_anchors, weakest_first
 from rac_runtime.format.bundle import relevance_in
+from rac_runtime.format.record import CompoundRecord
 from rac_runtime.quality import declining_under, softmax_threshold
 from rac_runtime.report.page.findings import Findings
 from rac_runtime.report.page.pictures import heat_map
@@ -56,9 +57,9 @@ def confusion(findings: Findings) -> Confusion:
     """The whole model's. Among many classes, anchors and their supporters come first, then the weakest."""
     labels, guesses, count = findings.labels, findings.whole.label, len(findings.manifest.classes)
     record = findings.manifest.calibration
-    if "pairs" in record:
-        anchors = [Anchor(label, ()) for label in record["anchors"]]
-        anchors += [Anchor(label, tuple(supporting)) for label, *supporting in record["pairs"]]
+    if isinstance(record, CompoundRecord):
+        anchors = [Anchor(label, ()) for label in record.anchors]
+        anchors += [Anchor(label, tuple(supporting)) for label, *supporting in record.pairs]
     else:
         anchors = find_anchors(labels, guesses, count)
     wanted = [anchor.label for anchor in anchors] + [label for a in anchors for label in a.supporting]

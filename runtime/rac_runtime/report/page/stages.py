@@ -27,7 +27,7 @@ def stages(findings: Findings) -> list[StageView]:
     plan, whole_macs = manifest.plan, manifest.whole.stages[0].work.macs
     spent, described = (
         plan.exit_ops(manifest.whole, findings.thresholds),
-        manifest.calibration.get("parts", {}),
+        manifest.calibration.parts,
     )
     running = dict(enumerate(plan.stages))
     if plan.takes_shortcut(findings.thresholds):
