@@ -11,7 +11,7 @@ from torch import Tensor
 from rac_calibration.graph.capture import capture
 from rac_calibration.graph.operations import Graph
 from rac_calibration.graph.trunk import Layer, Trunk
-from rac_calibration.parts.banks import MAX_BANK_WEIGHTS, Bank, BankFamily, train_banks
+from rac_calibration.parts.banks import MAX_BANK_WEIGHTS, FittedBank, fit_banks
 from rac_calibration.parts.features import Features, Tap
 from rac_calibration.parts.fusion import Fusion
 from rac_calibration.parts.gates import EarlyGate, FinalGate, first_verdict
@@ -38,20 +38,6 @@ from rac_runtime.quality import measure
 _MAX_UNITS = 65_536
 
 
-@dataclass(frozen=True)
-class _Candidate:
-    layer: Layer
-    family: BankFamily
-    index: int
-    logits: Tensor
-    """On the validation images."""
-
-    @property
-    def bank(self) -> Bank:
-        """Made when asked for, since it is far larger than its share of the family."""
-        return self.family.bank(self.index)
-
-
 class FittedBanks:
     """A bank for each of these layers and each k, with its logits on the validation images."""
 
@@ -63,23 +49,10 @@ class FittedBanks:
         validation = Features(job, "validation", [job.validation], taps, logits=True)
         training = Features(job, "training", [job.training], taps, logits=False)
         self.trunk_logits, self._labels, self._trunk = validation.logits, job.validation.labels, job.trunk
+        banks = fit_banks(job, training, validation, dict.fromkeys(taps, ks), self.relevance)
+        self._candidates = {(bank.tap.layer.number, bank.k): bank for bank in banks}
 
-        self._candidates: dict[tuple[int, int], _Candidate] = {}
-        for layer, tap in zip(layers, taps, strict=True):
-            widths = sorted({min(k, layer.shape[0]) for k in ks})
-            family = train_banks(
-                training.files[tap],
-                job.training.labels,
-                self.relevance[layer.number],
-                widths,
-                steps=job.steps,
-            )
-            logits = family.scores(validation.files[tap])
-            for k in ks:
-                index = widths.index(min(k, layer.shape[0]))
-                self._candidates[layer.number, k] = _Candidate(layer, family, index, logits[:, index])
-
-    def group(self, layers: Sequence[int], k: int) -> list[_Candidate]:
+    def group(self, layers: Sequence[int], k: int) -> list[FittedBank]:
         return [self._candidates[number, k] for number in layers]
 
     def settings(self, layers: Sequence[int], k: int, deltas: Sequence[float]) -> Iterator[BankSetting]:
@@ -89,7 +62,7 @@ class FittedBanks:
         early = EarlyGate(Fusion(torch.ones(len(banks))))
         final = FinalGate(Fusion(torch.ones(len(banks) + 1)))(self.trunk_logits, *banks)
         added = sum(candidate.family.macs for candidate in group) / self._trunk.macs
-        exit_ops = [group[-1].layer.cost + added, 1 + added]
+        exit_ops = [group[-1].tap.layer.cost + added, 1 + added]
         trunk_labels = self.trunk_logits.argmax(1).numpy()
         for delta in deltas:
             result = first_verdict([early(*banks, torch.tensor([delta])), final])
@@ -161,9 +134,9 @@ class RacPolicy:
 
 
 def _stages(
-    trunk: Trunk, chosen: Sequence[_Candidate], early: EarlyGate, final: FinalGate
+    trunk: Trunk, chosen: Sequence[FittedBank], early: EarlyGate, final: FinalGate
 ) -> list[dict[str, Graph]]:
-    *leading, last = trunk.segments([candidate.layer for candidate in chosen])
+    *leading, last = trunk.segments([candidate.tap.layer for candidate in chosen])
     scores = trunk.graph.structure.specs[trunk.logits]
     first_stage: dict[str, Graph] = {}
     votes: dict[str, TensorSpec | None] = {}

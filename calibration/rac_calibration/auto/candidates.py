@@ -15,7 +15,7 @@ from rac_calibration.graph.health import guarded
 from rac_calibration.graph.operations import Graph
 from rac_calibration.graph.trunk import Layer, Trunk
 from rac_calibration.parts.augmentation import Change, blurred, faded, mirrored, tolerated
-from rac_calibration.parts.banks import MAX_BANK_WEIGHTS, train_banks
+from rac_calibration.parts.banks import MAX_BANK_WEIGHTS, fit_banks
 from rac_calibration.parts.features import Features, Tap
 from rac_calibration.parts.relevance import MIN_PER_CLASS, class_relevance
 from rac_calibration.parts.small_nets import (
@@ -132,21 +132,15 @@ def _banks(
         return {}, []
     log.info("Fitting banks at layers %s", ", ".join(str(layer.number) for layer in layers))
     relevance, trained = _relevance(job, layers, allowance), []
-    for done, (tap, file) in enumerate(seen.files.items()):
-        maps, number = tap.shape[0], tap.layer.number
-        ks = [maps, maps // 4] if relevance and maps >= 4 else [maps]
-        ranking = relevance.get(number, torch.zeros(job.training.class_count, maps))
-        seconds = (end - time.monotonic()) / (len(seen.files) - done)
-        family = train_banks(
-            file, job.training.labels, ranking, ks, joint=True, seconds=seconds, steps=job.steps
-        )
-        logits = family.scores(unseen.files[tap])
-        for index, k in enumerate(ks):
-            name, bank = f"bank{number}_pool{tap.pool}_k{k}", family.bank(index)
-            reads = f"{'all' if k == maps else f'the {k} most relevant'} maps of layer {number}"
-            description = reads + (f", pooled {tap.pool}x{tap.pool}" if tap.pool > 1 else "")
-            candidate = Candidate(name, "bank", description, bank.trained_parameters, number)
-            trained.append((candidate, bank.graph(f"{name}_logits"), logits[:, index]))
+    widths = {tap: tap.shape[0] for tap in seen.files}
+    ks = {tap: [maps, maps // 4] if relevance and maps >= 4 else [maps] for tap, maps in widths.items()}
+    for fitted in fit_banks(job, seen, unseen, ks, relevance, joint=True, deadline=end):
+        tap, k, bank, number = fitted.tap, fitted.k, fitted.bank, fitted.tap.layer.number
+        name = f"bank{number}_pool{tap.pool}_k{k}"
+        reads = f"{'all' if k == widths[tap] else f'the {k} most relevant'} maps of layer {number}"
+        description = reads + (f", pooled {tap.pool}x{tap.pool}" if tap.pool > 1 else "")
+        candidate = Candidate(name, "bank", description, bank.trained_parameters, number)
+        trained.append((candidate, bank.graph(f"{name}_logits"), fitted.logits))
     return relevance, trained
 
 

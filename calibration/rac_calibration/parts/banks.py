@@ -1,7 +1,9 @@
 """Banks of binary linear classifiers (RAC, algorithm 2)."""
 
 import math
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +12,8 @@ from torch import Tensor, nn
 from rac_calibration.graph.capture import capture
 from rac_calibration.graph.health import with_health
 from rac_calibration.graph.operations import Graph
-from rac_calibration.parts.features import FeatureFile, Tap
+from rac_calibration.parts.features import FeatureFile, Features, Tap
+from rac_calibration.prepare.job import Job
 from rac_calibration.prepare.saved_steps import SavedSteps
 from rac_runtime.format.plan import TensorSpec
 from rac_training.data.datasets import shuffled
@@ -87,6 +90,54 @@ class BankFamily(nn.Module):
         weight = torch.zeros(len(maps), *self._centre.shape)
         weight[torch.arange(len(maps))[:, None], maps] = scaled
         return weight, self.biases[index] - weight.flatten(1) @ self._centre.flatten()
+
+
+@dataclass(frozen=True)
+class FittedBank:
+    tap: Tap
+    k: int
+    """As asked for: the layer may have fewer maps."""
+    family: BankFamily
+    index: int
+    logits: Tensor
+    """On the unseen images."""
+
+    @property
+    def bank(self) -> Bank:
+        """Made when asked for, since it is far larger than its share of the family."""
+        return self.family.bank(self.index)
+
+
+def fit_banks(
+    job: Job,
+    seen: Features,
+    unseen: Features,
+    ks: Mapping[Tap, Sequence[int]],
+    relevance: Mapping[int, Tensor],
+    *,
+    joint: bool = False,
+    deadline: float = math.inf,
+) -> Iterator[FittedBank]:
+    """A bank for each tap and each of its ks, trained on `seen` and scored on `unseen`.
+
+    A layer with no relevance has its maps in their own order. The taps share the time until `deadline`.
+    """
+    for done, (tap, asked) in enumerate(ks.items()):
+        maps = tap.shape[0]
+        widths = list(dict.fromkeys(min(k, maps) for k in asked))
+        family = train_banks(
+            seen.files[tap],
+            job.training.labels,
+            relevance.get(tap.layer.number, torch.zeros(job.training.class_count, maps)),
+            widths,
+            joint=joint,
+            seconds=(deadline - time.monotonic()) / (len(ks) - done),
+            steps=job.steps,
+        )
+        logits = family.scores(unseen.files[tap])
+        for k in asked:
+            index = widths.index(min(k, maps))
+            yield FittedBank(tap, k, family, index, logits[:, index])
 
 
 def train_banks(
