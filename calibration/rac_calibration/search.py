@@ -1,9 +1,10 @@
 """Choosing validation layers, k and delta on validation images (RAC, section 4.1)."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import NormalDist
+from functools import lru_cache
+
+from scipy import stats
 
 from rac_calibration.graph.trunk import Layer, Trunk
 from rac_runtime import RacError
@@ -17,6 +18,7 @@ _MAX_PAIR_GAP = 3
 _SMALLEST_K = 4
 _RISK = 0.05
 _AS_CHEAP = 1.02  # too small a saving to give up right answers for
+_CACHED_BOUNDS = 1 << 15  # thousands of settings share far fewer counts
 
 
 @dataclass(frozen=True)
@@ -43,9 +45,9 @@ class Targets:
         """How far a setting misses, given the trunk's counts, with FNR and TNR `z` errors to the bad side."""
         misses = [quality.wrong * (right + wrong) - self.max_wrong * wrong]
         if quality.fnr is not None:
-            misses.append((_wilson(quality.fnr, right, z) - self.max_fnr) * right)
+            misses.append((_bound(quality.fnr, right, z) - self.max_fnr) * right)
         if quality.tnr is not None:
-            misses.append((self.min_tnr - _wilson(quality.tnr, wrong, -z)) * wrong)
+            misses.append((self.min_tnr - _bound(quality.tnr, wrong, -z)) * wrong)
         return round(sum(miss for miss in misses if miss > 0) / 100, 6)
 
 
@@ -57,7 +59,7 @@ def choose(
     Each looser standard applies only if no setting passes the one before.
     """
     # Among many settings some pass by luck, and the cheapest is likely one: so they share the risk.
-    alone, together = (NormalDist().inv_cdf(1 - _RISK / count) for count in (1, len(settings)))
+    alone, together = (float(stats.norm.isf(_RISK / count)) for count in (1, len(settings)))
     standards = {"met": together, "probably met": alone, "met without a margin": 0.0, "missed": -alone}
     for standing, z in standards.items():  # noqa: B007
         misses = [targets.missed_images(setting.quality, right, wrong, z) for setting in settings]
@@ -106,8 +108,14 @@ def candidate_ks(layers: Sequence[Layer]) -> list[int]:
     return ks
 
 
-def _wilson(percent: float, count: int, z: float) -> float:
-    """One end of the Wilson score interval: the upper for positive z."""
-    share = percent / 100
-    margin = z * math.sqrt(share * (1 - share) / count + z * z / (4 * count * count))
-    return 100 * (share + z * z / (2 * count) + margin) / (1 + z * z / count)
+def _bound(percent: float, images: int, z: float) -> float:
+    """One end of the Wilson score interval, in percent: the upper for positive z."""
+    return 100 * _bound_of_count(round(percent * images / 100), images, z)
+
+
+@lru_cache(_CACHED_BOUNDS)
+def _bound_of_count(count: int, images: int, z: float) -> float:
+    # One-sided, since SciPy also works out a p-value, and a two-sided one is slow.
+    test = stats.binomtest(count, images, alternative="less" if z > 0 else "greater")
+    interval = test.proportion_ci(stats.norm.cdf(abs(z)), method="wilson")
+    return float(interval.high if z > 0 else interval.low)
