@@ -2,18 +2,16 @@
 
 import textwrap
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
 from rac_calibration.prepare.sanity import NO_CLASS
 from rac_runtime import Preprocessing, RacError
 from rac_runtime.errors import log
-from rac_runtime.labelled import LabelledSet, Sample, read_labelled, readable, splits_of
+from rac_runtime.labelled import LabelledSet, Sample, in_batches, read_labelled, splits_of
 from rac_runtime.labelled.folders import image_files
 from rac_runtime.labelled.table import text_in
 from rac_training.data import holdout
@@ -110,11 +108,9 @@ def _without_spare_names(
 
 
 def _normalised_sample(samples: list[Sample], preprocessing: Preprocessing) -> torch.Tensor:
-    decoded = readable((samples[index] for index in shuffled(len(samples), 0)), preprocessing)
-    pixels = [image for image, _ in islice(decoded, _IMAGES_FOR_STATISTICS)]
-    if not pixels:
-        raise RacError("none of the training images can be read")
-    return Normalise(preprocessing).forward(torch.from_numpy(np.stack(pixels)))
+    mixed = (samples[index] for index in shuffled(len(samples), 0))
+    pixels, _ = next(in_batches(mixed, preprocessing, _IMAGES_FOR_STATISTICS))
+    return Normalise(preprocessing).forward(torch.from_numpy(pixels))
 
 
 def _trained_model(

@@ -251,15 +251,21 @@ class Sanity:
         try:
             network.checked_width()
             for batch in batched([row for row in rows if (pixels, row) not in self._known], 8):
-                sources = (self._samples[index][0] for index in self._images.origins[batch].tolist())
                 with torch.no_grad():
-                    scores = network(torch.from_numpy(np.stack([*map(pixels.prepare, sources)])))
+                    scores = network(self._prepared(pixels, batch))
                 if scores.shape[1] == 1:
                     scores = as_logits(scores, self._gives_probabilities)
                 self._known |= {(pixels, row): values for row, values in zip(batch, scores, strict=True)}
         except RacError:
             return []
         return self._readings(pixels, torch.stack([self._known[pixels, row] for row in rows]), rows, outputs)
+
+    def _prepared(self, pixels: Preprocessing, rows: list[int]) -> Tensor:
+        """Normalisation and channel order are the network's work, so the stored images serve for any."""
+        if replace(self._given, mean=pixels.mean, std=pixels.std, bgr=pixels.bgr) == pixels:
+            return self._images.pixels(rows)
+        sources = (self._samples[index][0] for index in self._images.origins[rows].tolist())
+        return torch.from_numpy(np.stack([*map(pixels.prepare, sources)]))
 
     @cached_property
     def _gives_probabilities(self) -> bool:

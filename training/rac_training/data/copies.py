@@ -1,6 +1,5 @@
 """Finding images that repeat others, also after resizing or recompression. Needs no torch."""
 
-import hashlib
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -9,6 +8,7 @@ from numpy.typing import NDArray
 
 from rac_runtime.pixels.images import Pixels
 from rac_runtime.quality import Labels
+from rac_training.data.hashes import Hashes, pixel_hashes
 
 if TYPE_CHECKING:
     from rac_training.data.stored_images import StoredImages
@@ -27,17 +27,13 @@ _LEVELS_CHANGED_BY_SAVING = 4
 class Likeness(NamedTuple):
     """A hash and a thumbnail of each image. A label of -1 is unknown."""
 
-    hashes: NDArray[np.bytes_]
+    hashes: Hashes
     thumbnails: NDArray[np.float32]
     labels: Labels
 
     @classmethod
     def of_pixels(cls, pixels: Pixels, labels: Labels) -> "Likeness":
-        count, height, width, _ = pixels.shape
-        rows = _averaging(height) @ pixels.reshape(count, height, -1).astype(np.float32)
-        small = _averaging(width) @ rows.reshape(count, _SIDE, width, -1)
-        hashes = np.array([hashlib.sha256(image.tobytes()).digest() for image in pixels])
-        return cls(hashes, small.reshape(count, -1), labels)
+        return cls(pixel_hashes(pixels), _thumbnails(pixels), labels)
 
     @classmethod
     def joined(cls, parts: Sequence["Likeness"]) -> "Likeness":
@@ -45,10 +41,12 @@ class Likeness(NamedTuple):
 
     @classmethod
     def of(cls, labelled: "StoredImages", unlabelled: "StoredImages | None" = None) -> "Likeness":
-        batches = (b for images in (labelled, unlabelled) if images for b in images.batches(_BATCH))
-        found = cls.joined([cls.of_pixels(pixels.numpy(), np.full(len(pixels), -1)) for pixels in batches])
-        found.labels[: len(labelled)] = labelled.labels.numpy()
-        return found
+        sets = [images for images in (labelled, unlabelled) if images]
+        hashes = np.concatenate([images.hashes for images in sets])
+        thumbnails = [_thumbnails(pixels.numpy()) for images in sets for pixels in images.batches(_BATCH)]
+        labels = np.full(len(hashes), -1)
+        labels[: len(labelled)] = labelled.labels.numpy()
+        return cls(hashes, np.concatenate(thumbnails), labels)
 
     def copies_and_repeats(self, originals: "Likeness") -> tuple[Flags, Flags]:
         """Which images copy an original, and which others repeat an earlier image, as video frames do.
@@ -99,6 +97,12 @@ class Likeness(NamedTuple):
             sums += squares
             sums += np.square(ours).sum(1)[:, None]
             yield rows, np.sqrt(np.maximum(sums, 0, out=sums) / theirs.shape[1], out=sums)
+
+
+def _thumbnails(pixels: Pixels) -> NDArray[np.float32]:
+    count, height, width, _ = pixels.shape
+    rows = _averaging(height) @ pixels.reshape(count, height, -1).astype(np.float32)
+    return (_averaging(width) @ rows.reshape(count, _SIDE, width, -1)).reshape(count, -1)
 
 
 def _averaging(size: int) -> NDArray[np.float32]:

@@ -16,6 +16,7 @@ from rac_runtime.labelled import readable
 from rac_runtime.pixels.images import ImageSource
 from rac_runtime.pixels.intake import batched
 from rac_training.data.datasets import Labelled, shuffled
+from rac_training.data.hashes import NO_HASHES, Hashes, pixel_hashes
 from rac_training.data.rows import RowFile
 
 _BATCH = 32
@@ -26,6 +27,8 @@ class StoredImages:
     """Preprocessed pixels on disk, in shuffled order, so that any run of them is a fair sample."""
 
     file: RowFile
+    file_hashes: Hashes
+    """For each row of the file."""
     rows: Tensor
     labels: Tensor
     origins: Tensor
@@ -46,19 +49,27 @@ class StoredImages:
                     yield image, (label, index)
 
         file, tags = RowFile(path, preprocessing.shape, np.uint8), list[tuple[int, int]]()
-        decoded = readable(tagged(), preprocessing)
+        decoded, hashes = readable(tagged(), preprocessing), [NO_HASHES]
         bar = tqdm(decoded, f"reading {path.name} images", len(samples), leave=False, disable=None)
         for batch in batched(bar, _BATCH):
-            file.append(np.stack([pixels for pixels, _ in batch]))
+            pixels = np.stack([image for image, _ in batch])
+            file.append(pixels)
+            hashes.append(pixel_hashes(pixels))
             tags += [tag for _, tag in batch]
         labels, origins = torch.tensor(tags, dtype=torch.long).view(-1, 2).T.contiguous()
-        return cls(file, torch.arange(len(tags)), labels, origins, len(samples.classes))
+        return cls(
+            file, np.concatenate(hashes), torch.arange(len(tags)), labels, origins, len(samples.classes)
+        )
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __getitem__(self, chosen: Tensor | slice | list[int]) -> "StoredImages":
         return replace(self, rows=self.rows[chosen], labels=self.labels[chosen], origins=self.origins[chosen])
+
+    @property
+    def hashes(self) -> Hashes:
+        return self.file_hashes[self.rows.numpy()]
 
     def pixels(self, indices: Sequence[int] | None = None) -> Tensor:
         """NHWC uint8."""
@@ -70,7 +81,4 @@ class StoredImages:
 
     def digest(self) -> bytes:
         """Of the pixels and labels, in order."""
-        digest = hashlib.sha256(self.labels.numpy().tobytes())
-        for pixels in self.batches(_BATCH):
-            digest.update(pixels.numpy().data)
-        return digest.digest()
+        return hashlib.sha256(self.labels.numpy().tobytes() + self.hashes.tobytes()).digest()
