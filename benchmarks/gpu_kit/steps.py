@@ -34,6 +34,7 @@ _SAME_DECISIONS = 0.999
 _MOST_IN_A_GATE = 10
 _TRACED_IMAGES = 200
 _SANITIZED_IMAGES = 12
+_GPU_TESTS = ("tests/runtime/test_gpu.py", "tests/calibration/test_gpu.py")
 Findings = Iterator[Finding]
 
 
@@ -185,7 +186,7 @@ def tests(bench: Bench) -> Findings:
     shutil.unpack_archive(bench.kit / FIXTURES, work := bench.scratch / "tests")
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # the machine's own are slow, and may not suit ours
     options = ["-v", "-p", "no:cacheprovider", "--tb=short", "--work", work]
-    outcome, last = _watched([sys.executable, "-m", "pytest", *options, "tests/runtime/test_gpu.py"])
+    outcome, last = _watched([sys.executable, "-m", "pytest", *options, *_GPU_TESTS])
     yield Finding(outcome and " passed" in last, last)
 
 

@@ -31,6 +31,7 @@ from rac_runtime.labelled.folders import as_text
 from rac_runtime.pixels.images import ImageSource
 from rac_runtime.quality import compare
 from rac_training.data.datasets import Samples, own_classes
+from rac_training.loop import check_device
 from rac_training.models.zoos import carried_preprocessing
 from rac_training.options import complete
 
@@ -53,6 +54,7 @@ def calibrate(
     expected_accuracy: float | None = None,
     scratch: str | os.PathLike[str] | None = None,
     resume: str | os.PathLike[str] | None = None,
+    device: str = "cpu",
 ) -> Run:
     """Fits on `training` and chooses on `validation`, which the model must never have trained on.
 
@@ -61,7 +63,9 @@ def calibrate(
     `scratch`, by default the temporary folder. Finished steps are kept in the folder `resume`, if one is
     given, where a later call with the same model and images finds them. One call at a time may use it.
     `prepared` says whether images in memory are the model's input already, as for `Classifier.classify`.
+    The added parts train on `device`, "cpu" or "cuda". Thresholds are always chosen and certified on the CPU.
     """
+    check_device(device)
     if expected_accuracy and not 1 <= expected_accuracy <= 100:  # a fraction would turn the checks off
         raise RacError(f"the expected accuracy is in percent, from 1 to 100, or 0: not {expected_accuracy}")
     preprocessing = preprocessing or complete(carried_preprocessing(model))
@@ -81,6 +85,7 @@ def calibrate(
             expected_accuracy,
             Path(resume or folder),
             prepared,
+            device,
         ) as job,
     ):
         torch.default_generator.manual_seed(0)
@@ -108,7 +113,7 @@ def _sample_count(preprocessing: Preprocessing) -> int:
     return min(max(count, _FEWEST_SAMPLES), _MOST_SAMPLES)
 
 
-def calibrate_inputs(inputs: Inputs, policy: Policy, workspace: Path) -> Run:
+def calibrate_inputs(inputs: Inputs, policy: Policy, workspace: Path, device: str = "cpu") -> Run:
     return calibrate(
         inputs.model,
         inputs.training,
@@ -119,6 +124,7 @@ def calibrate_inputs(inputs: Inputs, policy: Policy, workspace: Path) -> Run:
         unlabelled=inputs.unlabelled,
         expected_accuracy=inputs.expected_accuracy,
         resume=workspace,
+        device=device,
     )
 
 

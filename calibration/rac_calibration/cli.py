@@ -8,7 +8,7 @@ import click
 
 from rac_calibration.policy_options import add_policy_options, auto_policy, build_policy, policy_named
 from rac_runtime import RacError
-from rac_runtime.commands.base import PATH, command
+from rac_runtime.commands.base import PATH, choice, command
 from rac_runtime.commands.quantities import percent
 from rac_runtime.commands.table_options import table_options
 from rac_runtime.format.storage import REPORT, check_replaceable
@@ -39,6 +39,11 @@ _INPUTS = [
     type=percent(doubtful_under=2, most=100),
     help="In percent. Stop if the model scores clearly less, and only then.",
 )
+@click.option(
+    "--device",
+    type=choice("cpu", "cuda"),
+    help="Where the added parts train, wherever the bundle will run.  [default: cpu]",
+)
 @table_options("data", "val")
 def main(output: Path, policy: str | None, **options: Any) -> None:
     """Add early exits and error detection to a trained model.
@@ -47,14 +52,15 @@ def main(output: Path, policy: str | None, **options: Any) -> None:
     timm and torchvision their preprocessing. Repeat the command to resume it.
     """
     given = {name: value for name, value in options.items() if value is not None and value != ()}
-    settings = {name: value for name, value in given.items() if name not in _INPUTS[:-1]}
+    settings = {name: value for name, value in given.items() if name not in (*_INPUTS[:-1], "device")}
     policy = policy_named(policy, settings)
     check_replaceable(output, "run")
     if "source" in given:
         run = _search_again(given)
         run.save(output)
     else:
-        run = _calibrate(build_policy(policy, settings), {name: options[name] for name in _INPUTS}, output)
+        inputs = {name: options[name] for name in _INPUTS}
+        run = _calibrate(build_policy(policy, settings), inputs, output, given.get("device", "cpu"))
     click.echo(
         f"Wrote {output}, with {output / REPORT}. Both hold some of your photos. "
         f"On the {run.comparison.images} validation images:"
@@ -65,14 +71,16 @@ def main(output: Path, policy: str | None, **options: Any) -> None:
 add_policy_options(main)
 
 
-def _calibrate(policy: "Policy", options: dict[str, Any], output: Path) -> "Run":
+def _calibrate(policy: "Policy", options: dict[str, Any], output: Path, device: str) -> "Run":
     from rac_calibration.calibrate import calibrate_inputs
     from rac_calibration.prepare.inputs import read_inputs
     from rac_calibration.prepare.saved_steps import resumable
+    from rac_training.loop import check_device
 
+    check_device(device)  # reading the inputs may take minutes
     inputs, target = read_inputs(**options), output.resolve()
     with resumable(target.with_name(f"{target.name}.resume")) as workspace:
-        run = calibrate_inputs(inputs, policy, workspace)
+        run = calibrate_inputs(inputs, policy, workspace, device)
         run.save(output)
     return run
 
@@ -81,7 +89,7 @@ def _search_again(given: dict[str, Any]) -> "Run":
     from rac_calibration.calibrate import auto_record, retarget
     from rac_calibration.run import Run
 
-    if idle := [name for name in (*_INPUTS, "time_budget") if name in given]:
+    if idle := [name for name in (*_INPUTS, "time_budget", "device") if name in given]:
         raise RacError(
             f"--from reuses a run's model, images and training: drop --{idle[0].replace('_', '-')}"
         )

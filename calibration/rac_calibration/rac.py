@@ -47,7 +47,7 @@ class FittedBanks:
         units = min(_MAX_UNITS, MAX_BANK_WEIGHTS / len(job.classes))
         taps = [Tap.within(layer, units) for layer in layers]
         validation = Features(job, "validation", [job.validation], taps, logits=True)
-        training = Features(job, "training", [job.training], taps, logits=False)
+        training = Features(job, "training", [job.training], taps, logits=False, device=job.device)
         self.trunk_logits, self._labels, self._trunk = validation.logits, job.validation.labels, job.trunk
         banks = fit_banks(job, training, validation, dict.fromkeys(taps, ks), self.relevance)
         self._candidates = {(bank.tap.layer.number, bank.k): bank for bank in banks}

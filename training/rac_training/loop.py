@@ -58,6 +58,13 @@ class Checkpoint:
         return int(metadata["epochs_done"])
 
 
+def check_device(device: str) -> None:
+    if device not in ("cpu", "cuda"):
+        raise RacError(f"the device must be cpu or cuda, not {device!r}")
+    if device == "cuda" and not torch.cuda.is_available():
+        raise RacError("no CUDA GPU is available to PyTorch")
+
+
 def fit(
     model: nn.Module,
     optimiser: torch.optim.Optimizer,

@@ -23,7 +23,7 @@ from rac_training.data.augmentation import augment
 from rac_training.data.datasets import Labelled, shuffled
 from rac_training.data.sensor_depth import with_depth
 from rac_training.data.stored_images import StoredImages
-from rac_training.loop import Checkpoint, fit, suits_channels_last
+from rac_training.loop import Checkpoint, check_device, fit, suits_channels_last
 from rac_training.models.building import build_model, is_built_in, is_exported, is_from_a_zoo
 from rac_training.models.scores import Scores, as_logits
 from rac_training.models.weights import (
@@ -85,8 +85,7 @@ class _Schedule(NamedTuple):
 
 def train_trunk(data: Path, output: Path, recipe: Recipe, device: str = "cpu") -> float:
     """Writes the weights and their record, and returns the accuracy on the held-out slice in percent."""
-    if device == "cuda" and not torch.cuda.is_available():
-        raise RacError("no CUDA GPU is available to PyTorch")
+    check_device(device)
     if output.suffix.lower() != ".safetensors":
         raise RacError(f"the output must end in .safetensors, not {output.name}")
     if output.exists() and (output.is_dir() or read_record(output) is None):

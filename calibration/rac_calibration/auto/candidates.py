@@ -63,7 +63,16 @@ def train_pool(job: Job, minutes: float | None) -> Pool:
     unseen = Features(job, "validation", [job.validation, job.unlabelled], taps, logits=True)
     budget = Budget(minutes, job)
     taught, allowance = job.training[: _MAX_TEACHER_SCORES // len(job.classes)], budget.take(_TEACHER_SHARE)
-    seen = Features(job, "training", [taught], taps, logits=True, kept=_BANK_IMAGES, allowance=allowance)
+    seen = Features(
+        job,
+        "training",
+        [taught],
+        taps,
+        logits=True,
+        kept=_BANK_IMAGES,
+        allowance=allowance,
+        device=job.device,
+    )
     if broken := sum(int((~features.logits.isfinite().all(1)).sum()) for features in (seen, unseen)):
         raise RacError(
             f"the model's scores are not finite on {broken} images, such as blank ones: remove them"

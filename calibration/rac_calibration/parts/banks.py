@@ -56,22 +56,26 @@ class Bank(nn.Module):
 class BankFamily(nn.Module):
     """The banks for several k at one layer, which train in one pass over the features."""
 
+    _ranking: Tensor
+    _centre: Tensor
+    _spread: Tensor
+
     def __init__(self, tap: Tap, relevance: Tensor, ks: Sequence[int], sample: Tensor, prior: Tensor) -> None:
         super().__init__()
         self._tap = tap
-        ranking = relevance.argsort(dim=1, descending=True, stable=True)
-        self._chosen = [ranking[:, :k] for k in ks]
-        self._centre = sample.mean(0)
-        spread = (sample - self._centre).square().mean((0, 2, 3)).sqrt()
-        self._spread = spread + 0.1 * spread.mean() + 1e-12  # a map that is nearly dead must not be amplified
-        self.weights = nn.ParameterList(torch.zeros(*maps.shape, *sample.shape[2:]) for maps in self._chosen)
+        ranking, centre = relevance.argsort(dim=1, descending=True, stable=True), sample.mean(0)
+        spread = (sample - centre).square().mean((0, 2, 3)).sqrt()
+        spread = spread + 0.1 * spread.mean() + 1e-12  # a map that is nearly dead must not be amplified
+        for name, tensor in (("_ranking", ranking), ("_centre", centre), ("_spread", spread)):
+            self.register_buffer(name, tensor, persistent=False)
+        self.weights = nn.ParameterList(torch.zeros(*ranking[:, :k].shape, *sample.shape[2:]) for k in ks)
         self.biases = nn.ParameterList(prior.logit() for _ in ks)
         self.macs = len(relevance) * self._centre.numel()
         """Of each bank."""
 
     def forward(self, features: Tensor) -> Tensor:
         """Logits as [images, banks, classes]."""
-        weights, biases = zip(*map(self._affine, range(len(self._chosen))), strict=True)
+        weights, biases = zip(*map(self._affine, range(len(self.weights))), strict=True)
         logits = F.linear(features.flatten(1), torch.cat(weights).flatten(1), torch.cat(biases))
         return logits.view(len(features), len(weights), -1)
 
@@ -84,11 +88,12 @@ class BankFamily(nn.Module):
 
     def _affine(self, index: int) -> tuple[Tensor, Tensor]:
         """Parameters apply to standardised maps; this gives the weight and bias for raw ones."""
-        parameters, maps = self.weights[index], self._chosen[index]
+        parameters = self.weights[index]
+        maps = self._ranking[:, : parameters.shape[1]]
         # Dividing by the root of the fan-in makes one learning rate suit every k.
         scaled = parameters / (self._spread[maps][..., None, None] * math.sqrt(parameters[0].numel()))
-        weight = torch.zeros(len(maps), *self._centre.shape)
-        weight[torch.arange(len(maps))[:, None], maps] = scaled
+        weight = scaled.new_zeros(len(maps), *self._centre.shape)
+        weight[torch.arange(len(maps), device=maps.device)[:, None], maps] = scaled
         return weight, self.biases[index] - weight.flatten(1) @ self._centre.flatten()
 
 
@@ -133,6 +138,7 @@ def fit_banks(
             joint=joint,
             seconds=(deadline - time.monotonic()) / (len(ks) - done),
             steps=job.steps,
+            device=job.device,
         )
         logits = family.scores(unseen.files[tap])
         for k in asked:
@@ -149,17 +155,21 @@ def train_banks(
     joint: bool = False,
     seconds: float = math.inf,
     steps: SavedSteps | None = None,
+    device: str = "cpu",
 ) -> BankFamily:
-    """The cached images must be in shuffled order. `joint` trains one softmax, not a classifier per class."""
+    """Trains on `device`, and returns the family on the CPU.
+
+    The cached images must be in shuffled order. `joint` trains one softmax, not a classifier per class.
+    """
     classes, count = len(relevance), features.rows.count
     prior = (torch.bincount(labels, minlength=classes) + 1) / (len(labels) + classes)
-    family = BankFamily(features.tap, relevance, ks, next(features.batches(2 * _BATCH)), prior)
+    family = BankFamily(features.tap, relevance, ks, next(features.batches(2 * _BATCH)), prior).to(device)
     # Few images get smaller batches, so that enough steps do not take hundreds of passes.
     runs = list(features.rows.ranges(math.ceil(count / max(_MIN_BATCHES, math.ceil(count / _BATCH)))))
 
     def batches(epoch: int) -> Iterator[tuple[Tensor, Tensor]]:
         for index in shuffled(len(runs), epoch):
-            yield features.read(runs[index]), labels[runs[index]]
+            yield features.read(runs[index]).to(device), labels[runs[index]].to(device)
 
     def loss_of(batch: tuple[Tensor, Tensor]) -> Tensor:
         logits = family(batch[0])
@@ -185,4 +195,4 @@ def train_banks(
         else None,
         seconds=seconds,
     )
-    return family.requires_grad_(False)
+    return family.requires_grad_(False).cpu()

@@ -52,7 +52,7 @@ class FeatureFile:
         self.rows, self.tap = RowFile(path, tap.shape, np.float16), tap
 
     def append(self, maps: Tensor) -> None:
-        self.rows.append(self.tap(maps).clamp(-_HALF_MAX, _HALF_MAX).half().numpy())
+        self.rows.append(self.tap(maps).clamp(-_HALF_MAX, _HALF_MAX).half().cpu().numpy())
 
     def read(self, rows: range) -> Tensor:
         """[images, maps, height, width]"""
@@ -66,6 +66,7 @@ class Features:
     """The maps at some taps, and the trunk's logits if asked for.
 
     Maps are kept for the first `kept` images. The pass ends early once it has used its time.
+    Only training images may leave the CPU for another `device`.
     """
 
     def __init__(
@@ -78,6 +79,7 @@ class Features:
         logits: bool,
         kept: float = math.inf,
         allowance: Allowance = _UNLIMITED,
+        device: str = "cpu",
     ) -> None:
         trunk, step = job.trunk, (name, taps, logits, kept, allowance.planned_macs)
         folder = job.steps.path(*step)
@@ -86,17 +88,17 @@ class Features:
         def run() -> dict[str, Tensor]:
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir(parents=True)
-            graph = trunk.tapped([tap.layer for tap in taps], logits)
+            graph = trunk.tapped([tap.layer for tap in taps], logits).to(device)
             scores = RowFile(folder / "logits", trunk.graph.structure.specs[trunk.logits].shape, np.float32)
             scores.flush()  # so that the file is there even if it stays empty
             deadline = time.monotonic() + allowance.most_seconds
             for images in (batch for each in sets for batch in trunk_batches(each, f"{name} features")):
-                outputs = graph(images)
+                outputs = graph(images.to(device))
                 for file, maps in zip(self.files.values(), outputs, strict=False):
                     if file.rows.count < kept:
                         file.append(maps)
                 if logits:  # on disk too: small tensors kept between large freed ones would fragment the heap
-                    scores.append(outputs[-1].numpy())
+                    scores.append(outputs[-1].cpu().numpy())
                 if time.monotonic() > deadline:
                     break
             for file in self.files.values():

@@ -44,25 +44,31 @@ def class_relevance(job: Job, layers: Sequence[Layer], most: float = _IMAGES) ->
         sample = images[torch.cat(by_class)]
         labels = iter(sample.labels)
         batches = ((x, torch.stack([next(labels) for _ in x])) for x in trunk_batches(sample, "relevance"))
-        return {
-            str(n): m for n, m in relevance_matrices(job.trunk, layers, batches, images.class_count).items()
-        }
+        found = relevance_matrices(job.trunk, layers, batches, images.class_count, job.device)
+        return {str(number): matrix for number, matrix in found.items()}
 
     stored = job.steps.tensors(("relevance", layers, share), matrices)
     return {layer.number: stored[str(layer.number)] for layer in layers}
 
 
 def relevance_matrices(
-    trunk: Trunk, layers: Sequence[Layer], batches: Iterable[tuple[Tensor, Tensor]], class_count: int
+    trunk: Trunk,
+    layers: Sequence[Layer],
+    batches: Iterable[tuple[Tensor, Tensor]],
+    class_count: int,
+    device: str = "cpu",
 ) -> dict[int, Tensor]:
     """For each layer, the mean relevance of each map to each class, as [classes, maps]."""
     totals = {layer.number: torch.zeros(class_count, layer.shape[0], dtype=torch.float64) for layer in layers}
     counts = torch.zeros(class_count, 1)
+    graph = Graph(trunk.graph.structure, trunk.graph.constants).to(device)  # the trunk's own stays on the CPU
     for images, labels in batches:
         at_output = F.one_hot(labels, class_count).float()
-        relevance = propagate(trunk.graph, images, at_output, [layer.tensor for layer in layers])
+        relevance = propagate(
+            graph, images.to(device), at_output.to(device), [layer.tensor for layer in layers]
+        )
         for layer in layers:
-            totals[layer.number].index_add_(0, labels, relevance[layer.tensor].mean((2, 3)).double())
+            totals[layer.number].index_add_(0, labels, relevance[layer.tensor].mean((2, 3)).cpu().double())
         counts += at_output.sum(0)[:, None]
     return {number: (total / counts.clamp_min(1)).float() for number, total in totals.items()}
 

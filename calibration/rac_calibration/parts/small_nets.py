@@ -117,10 +117,15 @@ class ShrunkTrunk(nn.Module):
         for name, tensor in tuned.items():
             layout = torch.channels_last if fast and tensor.ndim == 4 else torch.contiguous_format
             tuned[name] = tensor.clone(memory_format=layout)
-        self.graph, self.tuned = Graph(graph.structure, constants | tuned), list(tuned.values())
+        self.graph, self._tuned_names = Graph(graph.structure, constants | tuned), list(tuned)
         maps = graph(sample)[0].shape[1]
         self.norm = nn.BatchNorm1d(maps, affine=False)
         self.head = nn.Linear(maps, classes)
+
+    @property
+    def tuned(self) -> list[Tensor]:
+        """Looked up each time, since a move to another device replaces the graph's tensors."""
+        return list(map(self.graph.get_buffer, self._tuned_names))
 
     def forward(self, pixels: Tensor) -> Tensor:
         (features,) = self.graph(pixels)

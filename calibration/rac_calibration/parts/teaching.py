@@ -97,7 +97,10 @@ def teach(
     draw: Callable[[int], Sequence[int]] | None = None,
     wear: Sequence[Change] = (),
 ) -> None:
-    """`draw` picks an epoch's training images, by default all. `wear` applies to some of each batch."""
+    """Trains on the job's device, and leaves the net on the CPU.
+
+    `draw` picks an epoch's training images, by default all. `wear` applies to some of each batch.
+    """
     images = job.training
     draw = draw or (lambda epoch: shuffled(len(images), epoch))
     count, tuning = len(draw(0)), isinstance(net.body, ShrunkTrunk)
@@ -112,9 +115,10 @@ def teach(
         torch.default_generator.manual_seed(epoch)
         for chosen in (list(order[step::steps]) for step in range(steps)):
             chosen *= 2 if len(chosen) == 1 else 1  # BatchNorm needs two
-            pixels = net.shrink(worn(images.pixels(chosen), wear))
-            yield augment(pixels, mirror), targets(torch.tensor(chosen))
+            pixels = net.shrink(worn(images.pixels(chosen), wear).to(job.device))
+            yield augment(pixels, mirror), targets(torch.tensor(chosen)).to(job.device)
 
+    net.to(job.device)
     with torch.random.fork_rng([]):  # so that later nets start alike, whether this one trains or is restored
         done = fit(
             net,
@@ -131,7 +135,7 @@ def teach(
         log.warning("The time budget cut %s to %.0f%% of its training", title, 100 * done)
     for tensor in (*net.parameters(), *net.buffers()):
         tensor.requires_grad_(False)
-    net.to(memory_format=torch.contiguous_format)
+    net.cpu().to(memory_format=torch.contiguous_format)
 
 
 def _optimiser(net: SmallNet, batch: float) -> torch.optim.Optimizer:

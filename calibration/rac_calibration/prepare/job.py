@@ -38,6 +38,8 @@ class Job:
     unlabelled: StoredImages
     """Often none."""
     steps: SavedSteps
+    device: str = "cpu"
+    """For work on the training images. All that sets a threshold runs on the CPU, out of reach of TF32."""
 
 
 class _Unlabelled:
@@ -62,6 +64,7 @@ def prepared_job(
     expected_accuracy: float | None,
     workspace: Path,
     prepared: bool | None = None,
+    device: str = "cpu",
 ) -> Iterator[Job]:
     check_class_count(len(classes))
     if len(classes) < 2 or len(set(classes)) < len(classes):
@@ -104,7 +107,9 @@ def prepared_job(
             val, no_labels = val[:most], no_labels[: max(0, most - len(val))]
         digests = (images.digest() for images in (train, val, no_labels))
         identity = b"".join([version("rac-edge").encode(), *trunk.graph.to_files().values(), *digests])
-        yield Job(trunk, classes, preprocessing, train, val, no_labels, SavedSteps(workspace, identity))
+        yield Job(
+            trunk, classes, preprocessing, train, val, no_labels, SavedSteps(workspace, identity), device
+        )
 
 
 def _check_count(count: int) -> None:
