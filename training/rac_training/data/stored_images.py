@@ -69,7 +69,7 @@ class StoredImages:
 
     @property
     def hashes(self) -> Hashes:
-        return self.file_hashes[self.rows.numpy()]
+        return self.file_hashes.take(self.rows.numpy())
 
     def pixels(self, indices: Sequence[int] | None = None) -> Tensor:
         """NHWC uint8."""
