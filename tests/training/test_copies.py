@@ -61,3 +61,16 @@ def test_repeats_are_found_with_no_training_images(data):
     images, labels = zip(*fresh, *again, strict=True)
     repeats = Likeness.of_pixels(np.stack(list(map(PIXELS.prepare, images))), np.array(labels)).repeats()
     assert repeats[:1000].sum() <= 2 and repeats[1000:].sum() >= 155
+
+
+def test_a_digest_follows_the_chosen_images_pixels_labels_and_order(tmp_path):
+    def stored(name, samples):
+        return StoredImages.decode(Labelled(samples, "01"), PIXELS, tmp_path / name)
+
+    samples = noisy(np.full((28, 28, 3), 99), 40, 0, seed=0)
+    images, relabelled = stored("first", samples), stored("second", [(x, 1) for x, _ in samples])
+    assert images.digest() == stored("again", samples).digest()
+    others = relabelled, images[1:], images[:39], images[[1, 0, *range(2, 40)]], stored("none", [])
+    assert len({each.digest() for each in (images, *others)}) == 6
+    chosen = images[[35, 2]]
+    assert (chosen.hashes == Likeness.of_pixels(chosen.pixels().numpy(), chosen.labels.numpy()).hashes).all()
