@@ -17,6 +17,7 @@ from rac_calibration.auto import AutoPolicy
 from rac_calibration.auto.cascade import Trial
 from rac_calibration.auto.pool import KINDS, TRUNK, Pool
 from rac_calibration.auto.selection import stage_costs
+from rac_calibration.calibrate import auto_record
 from rac_calibration.parts.features import Features
 from rac_calibration.parts.small_nets import shallow_net
 from rac_calibration.parts.teaching import Budget, distilled_targets, teach
@@ -24,7 +25,7 @@ from rac_calibration.prepare.job import prepared_job
 from rac_calibration.run import Run
 from rac_runtime.commands.base import command
 from rac_runtime.costs import CostProfile
-from rac_runtime.format.plan import IMAGES
+from rac_runtime.format.plan import DEFAULT_POINT, IMAGES
 from rac_runtime.format.storage import to_json, write_file
 from rac_runtime.labelled import read_labelled
 from rac_runtime.quality import measure
@@ -43,7 +44,7 @@ class CachedSearch:
 
     def __init__(self, run: Run, images: Tensor, labels: Tensor) -> None:
         self._run, self._trunk, self.pool = run, run.trunk, Pool.from_files(run.files)
-        self._costs = CostProfile(**run.manifest.calibration["cost_profile"])
+        self._costs = auto_record(run).cost_profile
         layers = list({self._trunk.layers[c.layer] for c in self.pool.candidates if c.layer})
         tapped, logits = self._trunk.tapped(layers, logits=True), {name: [] for name in self.pool.logits}
         for batch in images.split(32):
@@ -59,12 +60,10 @@ class CachedSearch:
         cascade, certification = policy.choose(
             calibrating, self._trunk, self._run.manifest.classes, self._costs
         )
-        setting, ops = (
-            certification.points()["balanced"].setting,
-            stage_costs(cascade.members, self.pool, self._trunk, _MACS),
-        )
+        thresholds = certification.points[DEFAULT_POINT].thresholds
+        ops = stage_costs(cascade.members, self.pool, self._trunk, _MACS)
         trials = ((Trial(cascade, pool.logits, slice(None)), pool.labels.numpy()) for pool in reporting)
-        qualities = (measure(t.result(setting), labels, t.trunk_labels, ops) for t, labels in trials)
+        qualities = (measure(t.result(thresholds), labels, t.trunk_labels, ops) for t, labels in trials)
         return [member.name for member in cascade.members], 100 * certification.budget, *qualities
 
     def ablations(self) -> dict[str, Any]:
