@@ -16,13 +16,13 @@ import click
 import numpy as np
 
 from overheads import cut_trunk_ratio, scheduler_microseconds, start_seconds
-from rac_benchmarks.bench.measure import shuffled_samples
+from rac_benchmarks.bench.samples import labels_of, reporting_set, shuffled_samples
+from rac_benchmarks.bench.yardstick import Yardstick
 from rac_runtime import Classifier
 from rac_runtime.commands.base import choice, command
 from rac_runtime.engines import CPU_ENGINES
 from rac_runtime.format.bundle import Bundle
 from rac_runtime.format.storage import to_json, write_file
-from rac_runtime.quality import compare
 from tables import write_tables
 from workloads import (
     RESULTS,
@@ -31,7 +31,6 @@ from workloads import (
     Workload,
     bench,
     folder_options,
-    load_images,
     make,
     once,
     run_command,
@@ -50,19 +49,15 @@ _LONG_RUNS = (10_000, 100_000)
 
 def point_quality(bundle: Path, test: Path) -> dict[str, Any]:
     """Each operating point on every test image, beside max-softmax declining as many images."""
-    manifest = Bundle(bundle).manifest
-    images, labels = load_images(test, manifest)
-    with Classifier(bundle, whole="fp32") as classifier:
-        whole = classifier.classify(images, prepared=True)
+    samples = reporting_set(test).samples(Bundle(bundle).manifest.classes)
+    yardstick, labels = Yardstick.of(bundle, samples), labels_of(samples)
+    whole = yardstick.model
     errors_by_confidence = (whole.label != labels)[whole.confidence.argsort()]
     figures = {}
     with Classifier(bundle) as classifier:
         for name, point in classifier.points.items():
             classifier.set_point(name)
-            result = classifier.classify(images, prepared=True)
-            quality = compare(
-                result, whole, labels, manifest.plan.exit_ops(manifest.whole, point.thresholds), 0
-            )
+            result, quality = yardstick.measure(classifier)
             wrong = errors_by_confidence[np.count_nonzero(~result.decided) :].sum()
             figures[name] = {
                 "point": point,

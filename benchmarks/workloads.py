@@ -13,13 +13,12 @@ from typing import Any, NamedTuple
 
 import click
 import msgspec
-import numpy as np
 
+from rac_benchmarks.bench.samples import half_of, reporting_set
 from rac_runtime.commands.base import PATH
 from rac_runtime.format.manifest import Manifest
 from rac_runtime.format.storage import to_json, write_file
-from rac_runtime.labelled import read_labelled
-from rac_runtime.labelled.folders import image_files, subfolders
+from rac_runtime.labelled import in_batches
 from rac_runtime.pixels.images import Pixels
 from rac_runtime.quality import Labels
 
@@ -63,10 +62,10 @@ class Folders:
             return self._imagenette(work)
         builder, weights, mean, std = _CIFAR[name]
         images = self.data / name.partition("-")[2]
-        # The ResNets were trained on the whole official training set, so half the test set calibrates them.
-        val, test = (
-            (images / "val", images / "test") if builder == "vgg16" else _halves(images / "test", work)
-        )
+        if builder == "vgg16":
+            val, test = images / "val", images / "test"
+        else:  # the ResNets were trained on the whole official training set, so half the test set calibrates
+            val, test = (_half_as_files(images / "test", work, parity) for parity in (0, 1))
         model = [
             "--model",
             f"{self.models / 'architectures.py'}:{builder}",
@@ -138,16 +137,15 @@ def settings_of(manifest: Manifest) -> dict[str, Any]:
 
 
 def load_images(folder: Path, manifest: Manifest) -> tuple[Pixels, Labels]:
-    samples = read_labelled(folder, ["test"]).samples(manifest.classes)
-    pixels = np.stack([manifest.preprocessing.prepare(path) for path, _ in samples])
-    return pixels, np.array([label for _, label in samples])
+    samples = reporting_set(folder).samples(manifest.classes)
+    (everything,) = in_batches(samples, manifest.preprocessing, len(samples))
+    return everything
 
 
-def _halves(test: Path, work: Path) -> tuple[Path, Path]:
-    """The even and the odd positions of each class's sorted files."""
-    folders = work / "even", work / "odd"
-    for name in subfolders(test):
-        for position, file in enumerate(image_files(test / name)):
-            (folders[position % 2] / name).mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(file, folders[position % 2] / name / file.name)
-    return folders
+def _half_as_files(test: Path, work: Path, parity: int) -> Path:
+    """Files, since rac-run is timed on them too."""
+    labelled, half = reporting_set(test), work / ("even", "odd")[parity]
+    for file, label in half_of(labelled, parity):
+        (folder := half / labelled.classes[label]).mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, folder / file.name)
+    return half

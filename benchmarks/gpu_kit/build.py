@@ -15,7 +15,7 @@ import click
 from gpu_kit.packing import halved, key_of, pack
 from gpu_kit.runner import ROOT
 from gpu_kit.steps import ABOUT, BUNDLES, DECISIONS, FIXTURES, IMAGES, POLICIES
-from rac_benchmarks.bench.measure import pixels_of, shuffled_samples
+from rac_benchmarks.bench.samples import pixels_of, shuffled_samples
 from rac_calibration.run import Run
 from rac_export.export import export
 from rac_runtime import Classifier, RacError

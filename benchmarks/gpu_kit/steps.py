@@ -15,8 +15,9 @@ import numpy as np
 
 from gpu_kit.archive import FINDINGS, Finding
 from rac_benchmarks.bench.machine import describe_machine
-from rac_benchmarks.bench.measure import benchmark, pixels_of, shuffled_samples
+from rac_benchmarks.bench.measure import benchmark
 from rac_benchmarks.bench.report import Report, report_text
+from rac_benchmarks.bench.samples import pixels_of, shuffled_samples
 from rac_benchmarks.bench.trace import chrome_trace, trace
 from rac_runtime import Classifier, RacError, Result
 from rac_runtime.errors import summary

@@ -6,9 +6,10 @@ from typing import Any
 import click
 from msgspec import Struct
 
-from rac_benchmarks.bench.measure import benchmark, pixels_of
+from rac_benchmarks.bench.measure import benchmark
 from rac_benchmarks.bench.page import report_page
 from rac_benchmarks.bench.report import report_text
+from rac_benchmarks.bench.samples import pixels_of
 from rac_benchmarks.bench.trace import chrome_trace, trace
 from rac_runtime import RacError
 from rac_runtime.commands.base import PATH, command, runtime_options

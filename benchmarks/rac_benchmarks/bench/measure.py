@@ -1,7 +1,7 @@
 """Times a bundle and its whole model in turns, on the same real images."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from functools import partial
 from importlib.util import find_spec
@@ -14,15 +14,17 @@ from rac_benchmarks.bench.contender import Contender
 from rac_benchmarks.bench.energy import NoSensor, Sensor, find_sensor
 from rac_benchmarks.bench.machine import describe_machine, installed_cpu_engines
 from rac_benchmarks.bench.report import Report, Speed, Sustained, hardware
-from rac_runtime import Classifier, RacError, Result
+from rac_benchmarks.bench.samples import labels_of, pixels_of, shuffled_samples
+from rac_benchmarks.bench.yardstick import Yardstick
+from rac_runtime import RacError, Result
 from rac_runtime.costs import CostProfile
 from rac_runtime.execute.gpu.device import is_jetson
 from rac_runtime.format.bundle import Bundle, part_file
 from rac_runtime.format.manifest import Manifest
-from rac_runtime.labelled import Sample, read_labelled, readable
+from rac_runtime.labelled import Sample
 from rac_runtime.pixels.images import Pixels
 from rac_runtime.pixels.intake import batched
-from rac_runtime.quality import Labels, compare
+from rac_runtime.quality import Labels
 
 ALL = "all"
 # Turns are long enough for warm caches, and short enough that a drifting machine slows all alike.
@@ -42,18 +44,6 @@ class Measurement(NamedTuple):
     trunk: Result
     seconds: tuple[list[float], list[float]]
     """Of each call: ours, then the whole model's."""
-
-
-def shuffled_samples(data: Path, manifest: Manifest, limit: int | None) -> list[Sample]:
-    """Those that can be read, in a fixed order that mixes the classes."""
-    samples = read_labelled(data, ["test", "val"]).samples(manifest.classes)
-    chosen = (samples[i] for i in np.random.default_rng(0).permutation(len(samples))[:limit])
-    # A pass of its own, since decoding ahead on other threads would disturb the timing.
-    return [sample for _, sample in readable(((s[0], s) for s in chosen), manifest.preprocessing)]
-
-
-def pixels_of(samples: Sequence[Sample], manifest: Manifest) -> Pixels:
-    return np.stack([manifest.preprocessing.prepare(path) for path, _ in samples])
 
 
 def benchmark(
@@ -113,18 +103,11 @@ def benchmark(
                 target, works, ours.stage_seconds(first_turn) + same.stage_seconds(first_turn)
             )
 
-    trunk = Result.join(whole.results)
-    if manifest.original:  # accuracy is owed to the user's model, not to its rounded copy
-        with Classifier(bundle, device, threads, engine=settings.engine, whole="fp32") as original:
-            trunk = original.classify(path for path, _ in samples)
-    result, labels = Result.join(ours.results), np.array([label for _, label in samples])
-    quality = compare(
-        result,
-        trunk,
-        labels,
-        manifest.plan.exit_ops(manifest.whole, settings.thresholds),
-        manifest.calibration.validation.added_parameters,
-    )
+    if manifest.original:  # the model that was timed is a rounded copy
+        yardstick = Yardstick.of(bundle, samples, device=device, threads=threads, engine=settings.engine)
+    else:
+        yardstick = Yardstick(manifest, samples, Result.join(whole.results))
+    result = Result.join(ours.results)
     report = Report(
         device=device,
         engine=settings.engine,
@@ -141,12 +124,13 @@ def benchmark(
         absent_peers=absent,
         sustained=sustained,
         energy_source=energy_source,
-        quality=quality,
+        quality=yardstick.compare(result, settings.thresholds),
         cost_profile=costs,
         calibration=manifest.calibration,
         machine=machine,
     )
-    return Measurement(report, samples, labels, result, trunk, (ours.seconds, whole.seconds))
+    seconds = ours.seconds, whole.seconds
+    return Measurement(report, samples, labels_of(samples), result, yardstick.model, seconds)
 
 
 def _engines(bundle: Bundle, device: str) -> tuple[list[str], dict[str, str]]:

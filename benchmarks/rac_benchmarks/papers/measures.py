@@ -10,7 +10,9 @@ import msgspec
 import numpy as np
 from scipy.io import loadmat
 
-from rac_benchmarks.bench.measure import benchmark, shuffled_samples
+from rac_benchmarks.bench.measure import benchmark
+from rac_benchmarks.bench.samples import reporting_set, shuffled_samples
+from rac_benchmarks.bench.yardstick import Yardstick
 from rac_benchmarks.papers.published import DELTA
 from rac_benchmarks.papers.subject import Subject
 from rac_benchmarks.stress.robustness import stress
@@ -24,10 +26,8 @@ from rac_runtime.errors import log
 from rac_runtime.format.bundle import Bundle
 from rac_runtime.format.record import CompoundRecord, RacRecord, Record
 from rac_runtime.format.storage import to_json, write_file
-from rac_runtime.labelled import read_labelled
 from rac_runtime.labelled.folders import image_files
 from rac_runtime.pixels.images import ImageSource, marked
-from rac_runtime.quality import compare
 from rac_runtime.report.summary import selected_classes
 
 _TIMED_IMAGES = 2000
@@ -52,16 +52,9 @@ def _quality(subject: Subject, policy: str) -> dict[str, Any]:
     bundle = subject.bundle(policy)
     manifest = Bundle(bundle).manifest
     record = manifest.calibration
-    samples = shuffled_samples(subject.test, manifest, None)
-    with Classifier(bundle) as ours, Classifier(bundle, whole=True) as whole:
-        own, plain = (side.classify(image for image, _ in samples) for side in (ours, whole))
-    comparison = compare(
-        own,
-        plain,
-        np.array([label for _, label in samples]),
-        manifest.plan.exit_ops(manifest.whole, manifest.plan.defaults),
-        record.validation.added_parameters,
-    )
+    yardstick = Yardstick.of(bundle, shuffled_samples(subject.test, manifest, None))
+    with Classifier(bundle) as ours:
+        _, comparison = yardstick.measure(ours)
     accuracies = np.array([row.trunk_right / row.images for row in comparison.classes])
     found = msgspec.to_builtins(msgspec.structs.replace(comparison, classes=[])) | {
         "parameters": sum(parameter.numel() for parameter in subject.inputs.model.parameters()),
@@ -118,7 +111,7 @@ def _foreign(data: Path) -> dict[str, Iterable[ImageSource]]:
 def _sweeps(subject: Subject, _: str) -> dict[str, Any]:
     """Nothing is chosen here, so the banks are scored on the test images."""
     inputs, (layers, k) = subject.inputs, subject.setup.banks
-    test = read_labelled(subject.test, ["test", "val"]).samples(inputs.classes)
+    test = reporting_set(subject.test).samples(inputs.classes)
     with (
         resumable(subject.work / "sweeps.resume") as workspace,
         prepared_job(

@@ -1,7 +1,6 @@
 """One trunk on one data set: its weights, splits, runs and bundles, each made once."""
 
 import hashlib
-from collections import Counter
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
@@ -9,6 +8,7 @@ from pathlib import Path
 import numpy as np
 from msgspec.structs import asdict, replace
 
+from rac_benchmarks.bench.samples import half_of, reporting_set
 from rac_benchmarks.papers.published import DELTA
 from rac_benchmarks.papers.setups import Setup, Training
 from rac_calibration.auto import AutoPolicy
@@ -23,7 +23,7 @@ from rac_runtime import RacError
 from rac_runtime.errors import log
 from rac_runtime.format.bundle import pack_arrays
 from rac_runtime.format.storage import to_json, write_file
-from rac_runtime.labelled import read_labelled, splits_of
+from rac_runtime.labelled import splits_of
 from rac_runtime.pixels.images import decode
 from rac_training.options import given_pixels
 from rac_training.train import Recipe, train_trunk
@@ -88,16 +88,12 @@ class Subject:
         return {"compound": CompoundPolicy(unguarded=True), "guarded": CompoundPolicy()}
 
     def _half(self, parity: int) -> Path:
-        """The test images at even or odd positions within their class."""
+        """As arrays, since a standard data set's images are not files."""
         path = self.work / f"{('even', 'odd')[parity]}.npz"
         if not path.exists():
-            labelled, seen = read_labelled(self._images, ["test", "val"]), Counter[int]()
-            images, labels = [], []
-            for image, label in labelled.samples():
-                if seen[label] % 2 == parity:
-                    images.append(np.asarray(decode(image)) if isinstance(image, Path) else image)
-                    labels.append(label)
-                seen[label] += 1
+            labelled = reporting_set(self._images)
+            sources, labels = zip(*half_of(labelled, parity), strict=True)
+            images = [np.asarray(decode(image)) if isinstance(image, Path) else image for image in sources]
             write_file(
                 path, pack_arrays(images=images, labels=labels, classes=labelled.classes, prepared=False)
             )

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from msgspec import Struct
 
-from rac_benchmarks.bench.measure import pixels_of, shuffled_samples
+from rac_benchmarks.bench.samples import pixels_of, shuffled_samples
 from rac_benchmarks.stress.corruptions import CORRUPTIONS
 from rac_runtime import Classifier, RacError, Result
 from rac_runtime.errors import log
