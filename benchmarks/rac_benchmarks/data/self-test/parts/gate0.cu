@@ -33,7 +33,7 @@ template <int Lanes, class Value> static __device__ Best largest(int count, Valu
 
 static __device__ float larger(float a, float b) { return better({a, 0}, {b, 1}).value; }
 
-static __device__ const float t0s[] = {(0.34374019503593445f), (0.17451821267604828f), (0.15749795734882355f)};
+static __device__ const float t0s[] = {(0.5494667291641235f), (0.019056936725974083f), (0.10768625140190125f)};
 extern "C" __global__ void fused(const float* t1s, const float* t2s, const float* t3s, const float* t4s, float* output) {
     const int row = blockIdx.y, place = blockIdx.x * blockDim.x + threadIdx.x;
     if (place / WARP * WARP >= 3) return;

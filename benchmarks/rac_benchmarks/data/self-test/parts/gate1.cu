@@ -33,7 +33,7 @@ template <int Lanes, class Value> static __device__ Best largest(int count, Valu
 
 static __device__ float larger(float a, float b) { return better({a, 0}, {b, 1}).value; }
 
-static __device__ const float t0s[] = {(0.12075395882129669f), (0.3314708173274994f), (0.14900895953178406f), (0.1238212138414383f)};
+static __device__ const float t0s[] = {(0.0010000000474974513f), (0.5493760704994202f), (0.018513627350330353f), (0.10646472126245499f)};
 extern "C" __global__ void fused(const float* t1s, const float* t2s, const float* t3s, const float* t4s, float* output) {
     const int row = blockIdx.y, place = blockIdx.x * blockDim.x + threadIdx.x;
     if (place / WARP * WARP >= 3) return;
@@ -64,40 +64,40 @@ extern "C" __global__ void fused(const float* t1s, const float* t2s, const float
     auto t14 = [&](int i0, int i1) -> float { return t14s[i1 * 1LL]; };
     auto t15 = [&](int i0, int i1) -> float { return t13(i0, i1) / t14(i0, 0); };
     float t16s[1];
-    for (int j = 0; j < 1; ++j) t16s[j] = t5((0 + 1 * row));
+    for (int j = 0; j < 1; ++j) t16s[j] = t7(row);
     auto t16 = [&](int i0) -> float { return t16s[0]; };
     float t17s[1];
-    for (int j = 0; j < 1; ++j) t17s[j] = t16(row);
-    auto t17 = [&](int i0, int i1) -> float { return t17s[i1 * 1LL]; };
+    for (int j = 0; j < 1; ++j) t17s[j] = t16(row) * (-1.0f);
+    auto t17 = [&](int i0) -> float { return t17s[0]; };
     float t18s[1];
-    for (int j = 0; j < 1; ++j) t18s[j] = t15(row, int(t17(row, 0)));
-    auto t18 = [&](int i0, int i1) -> float { return t18s[i1 * 1LL]; };
+    for (int j = 0; j < 1; ++j) t18s[j] = t17(row) + (2.0f);
+    auto t18 = [&](int i0) -> float { return t18s[0]; };
     float t19s[1];
-    for (int j = 0; j < 1; ++j) t19s[j] = t18((0 + 1 * row), 0);
-    auto t19 = [&](int i0, int i1) -> float { return t19s[i1 * 1LL]; };
+    for (int j = 0; j < 1; ++j) t19s[j] = t5((0 + 1 * row));
+    auto t19 = [&](int i0) -> float { return t19s[0]; };
     float t20s[1];
-    for (int j = 0; j < 1; ++j) t20s[j] = t19(row, 0);
-    auto t20 = [&](int i0) -> float { return t20s[0]; };
+    for (int j = 0; j < 1; ++j) t20s[j] = t19(row);
+    auto t20 = [&](int i0, int i1) -> float { return t20s[i1 * 1LL]; };
     float t21s[1];
-    for (int j = 0; j < 1; ++j) t21s[j] = t7(row);
-    auto t21 = [&](int i0) -> float { return t21s[0]; };
+    for (int j = 0; j < 1; ++j) t21s[j] = t15(row, int(t20(row, 0)));
+    auto t21 = [&](int i0, int i1) -> float { return t21s[i1 * 1LL]; };
     float t22s[1];
-    for (int j = 0; j < 1; ++j) t22s[j] = t21(row) * (-1.0f);
-    auto t22 = [&](int i0) -> float { return t22s[0]; };
+    for (int j = 0; j < 1; ++j) t22s[j] = t21((0 + 1 * row), 0);
+    auto t22 = [&](int i0, int i1) -> float { return t22s[i1 * 1LL]; };
     float t23s[1];
-    for (int j = 0; j < 1; ++j) t23s[j] = t22(row) + (2.0f);
+    for (int j = 0; j < 1; ++j) t23s[j] = t22(row, 0);
     auto t23 = [&](int i0) -> float { return t23s[0]; };
     float t24s[1];
-    for (int j = 0; j < 1; ++j) t24s[j] = t20(row) >= (0.0f);
+    for (int j = 0; j < 1; ++j) t24s[j] = t23(row) >= (0.0f);
     auto t24 = [&](int i0) -> float { return t24s[0]; };
     float t25s[1];
-    for (int j = 0; j < 1; ++j) t25s[j] = t24(row) ? t23(row) : (2.0f);
+    for (int j = 0; j < 1; ++j) t25s[j] = t24(row) ? t18(row) : (2.0f);
     auto t25 = [&](int i0) -> float { return t25s[0]; };
     float t26s[1];
     for (int j = 0; j < 1; ++j) t26s[j] = t5(row);
     auto t26 = [&](int i0) -> float { return t26s[0]; };
     float t27s[1];
-    for (int j = 0; j < 1; ++j) t27s[j] = t24(row) ? t20(row) : (0.0f);
+    for (int j = 0; j < 1; ++j) t27s[j] = t24(row) ? t23(row) : (0.0f);
     auto t27 = [&](int i0) -> float { return t27s[0]; };
     auto t28 = [&](int i0, int i1) -> float { return i1 < 1 ? t25(i0) : i1 < 2 ? t26(i0) : i1 < 3 ? t27(i0) : 0; };
     if (place < 3) output[row * 3LL + place] = t28(row, (place / 1 % 3));

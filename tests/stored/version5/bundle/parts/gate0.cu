@@ -33,8 +33,8 @@ template <int Lanes, class Value> static __device__ Best largest(int count, Valu
 
 static __device__ float larger(float a, float b) { return better({a, 0}, {b, 1}).value; }
 
-static __device__ const float t0s[] = {(1.2124137878417969f)};
-static __device__ const float t1s[] = {(2.0f), (2.0f), (2.0f), (2.0f), (2.0f), (2.0f), (2.0f), (2.0f), (2.0f), (2.0f)};
+static __device__ const float t0s[] = {(1.345157504081726f)};
+static __device__ const float t1s[] = {(1.0f), (1.0f), (1.0f), (1.0f), (1.0f), (1.0f), (1.0f), (1.0f), (1.0f), (1.0f)};
 extern "C" __global__ void fused(const float* t2s, const float* t3s, const float* t4s, float* output) {
     const int row = blockIdx.y, place = blockIdx.x * blockDim.x + threadIdx.x;
     if (place / WARP * WARP >= 3) return;
@@ -82,7 +82,7 @@ extern "C" __global__ void fused(const float* t2s, const float* t3s, const float
     for (int j = 0; j < 1; ++j) t22s[j] = t20(row) - t21(row);
     auto t22 = [&](int i0) -> float { return t22s[0]; };
     float t23s[1];
-    for (int j = 0; j < 1; ++j) t23s[j] = t22(row) - (2.043923854827881f);
+    for (int j = 0; j < 1; ++j) t23s[j] = t22(row) - (3.279573440551758f);
     auto t23 = [&](int i0) -> float { return t23s[0]; };
     float t24s[1];
     for (int j = 0; j < 1; ++j) t24s[j] = 1 / (1 + expf(-t23(row)));
@@ -134,28 +134,28 @@ extern "C" __global__ void fused(const float* t2s, const float* t3s, const float
     for (int j = 0; j < 1; ++j) t40s[j] = t24(row) * t39(row);
     auto t40 = [&](int i0) -> float { return t40s[0]; };
     float t41s[1];
-    for (int j = 0; j < 1; ++j) t41s[j] = (1.0f) - t3(0);
+    for (int j = 0; j < 1; ++j) t41s[j] = t40(row) >= t4(0);
     auto t41 = [&](int i0) -> float { return t41s[0]; };
     float t42s[1];
-    for (int j = 0; j < 1; ++j) t42s[j] = t34(row) < t41(0);
+    for (int j = 0; j < 1; ++j) t42s[j] = t41(row);
     auto t42 = [&](int i0) -> float { return t42s[0]; };
     float t43s[1];
-    for (int j = 0; j < 1; ++j) t43s[j] = t40(row) >= t4(0);
+    for (int j = 0; j < 1; ++j) t43s[j] = t42(row) * (-1.0f);
     auto t43 = [&](int i0) -> float { return t43s[0]; };
     float t44s[1];
-    for (int j = 0; j < 1; ++j) t44s[j] = t43(row);
+    for (int j = 0; j < 1; ++j) t44s[j] = t43(row) + (2.0f);
     auto t44 = [&](int i0) -> float { return t44s[0]; };
     float t45s[1];
-    for (int j = 0; j < 1; ++j) t45s[j] = t44(row) * (-1.0f);
+    for (int j = 0; j < 1; ++j) t45s[j] = (1.0f) - t3(0);
     auto t45 = [&](int i0) -> float { return t45s[0]; };
     float t46s[1];
-    for (int j = 0; j < 1; ++j) t46s[j] = t45(row) + (2.0f);
+    for (int j = 0; j < 1; ++j) t46s[j] = t34(row) < t45(0);
     auto t46 = [&](int i0) -> float { return t46s[0]; };
     float t47s[1];
-    for (int j = 0; j < 1; ++j) t47s[j] = t42(row);
+    for (int j = 0; j < 1; ++j) t47s[j] = t46(row);
     auto t47 = [&](int i0) -> float { return t47s[0]; };
     float t48s[1];
-    for (int j = 0; j < 1; ++j) t48s[j] = t46(row) * t47(row);
+    for (int j = 0; j < 1; ++j) t48s[j] = t44(row) * t47(row);
     auto t48 = [&](int i0) -> float { return t48s[0]; };
     float t49s[1];
     for (int j = 0; j < 1; ++j) t49s[j] = t40(row) >= (0.0f);
