@@ -1,6 +1,5 @@
 """One small model, really trained, calibrated and exported once for all tests."""
 
-import copy
 import fcntl
 import hashlib
 import os
@@ -82,7 +81,7 @@ def quick_exports():
             def once_for_each_graph(name, graph):
                 key = hashlib.sha256(b"".join(graph.to_files().values())).digest()
                 written[key] = written.get(key) or to_onnx(name, graph)
-                return copy.deepcopy(written[key])
+                return written[key].clone()
 
             patch.setattr(ONNXRegistry, "from_torchlib", staticmethod(cache(ONNXRegistry.from_torchlib)))
             patch.setattr(onnx_parts, "to_onnx", once_for_each_graph)

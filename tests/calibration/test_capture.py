@@ -2,6 +2,7 @@
 
 from collections import namedtuple
 
+import onnx_ir as ir
 import onnxruntime
 import pytest
 import torch
@@ -107,7 +108,8 @@ def test_fixed_windows_pool_as_adaptive_ones_do_on_any_grid(axes):
 def test_pooling_to_grids_that_do_not_divide_is_written_as_onnx():
     pools = nn.AdaptiveMaxPool2d((4, 7)), nn.AdaptiveAvgPool2d(3), nn.Flatten(2), nn.AdaptiveMaxPool1d(5)
     model, images = nn.Sequential(nn.Conv2d(3, 2, 3), *pools, nn.Flatten()), random_images(3)
-    session = onnxruntime.InferenceSession(to_onnx("whole", trunk_of(model).graph).SerializeToString())
+    written = ir.to_proto(to_onnx("whole", trunk_of(model).graph))
+    session = onnxruntime.InferenceSession(written.SerializeToString())
     (logits,) = session.run(None, {"images": images.numpy()})
     torch.testing.assert_close(torch.from_numpy(logits), model(Normalise(PIXELS)(images)))
 

@@ -1,7 +1,7 @@
 import shutil
 
-import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 
 from rac_export.checks.agreement import check_decisions
@@ -43,10 +43,10 @@ def test_a_part_that_disagrees_fails_the_export_and_keeps_the_old_bundle(
     run_folder, bundle, bundle_copy, monkeypatch
 ):
     def slightly_wrong(name, graph):
-        model = onnx.load(bundle / "parts" / f"{name}.onnx")
+        model = ir.load(bundle / "parts" / f"{name}.onnx")
         if name == "bank1":
-            tensor = max(model.graph.initializer, key=lambda t: len(t.raw_data))
-            tensor.raw_data = (np.frombuffer(tensor.raw_data, np.float32) * 1.02).tobytes()
+            weights = max(model.graph.initializers.values(), key=lambda value: value.const_value.size)
+            weights.const_value = ir.tensor(weights.const_value.numpy() * 1.02)
         return model
 
     monkeypatch.setattr(onnx_parts, "to_onnx", slightly_wrong)
@@ -76,7 +76,7 @@ def test_bad_input_gets_one_line(run_folder, bundle, tmp_path):
 
 
 def test_the_torch_engine_s_parts_are_the_run_s(run, run_folder, bundle, images, tmp_path, monkeypatch):
-    monkeypatch.setattr(onnx_parts, "to_onnx", lambda name, _: onnx.load(bundle / "parts" / f"{name}.onnx"))
+    monkeypatch.setattr(onnx_parts, "to_onnx", lambda name, _: ir.load(bundle / "parts" / f"{name}.onnx"))
     succeeds(main, run_folder, "--engine", "torch", "-o", tmp_path / "out")
     stored = Bundle(tmp_path / "out")
     assert stored.manifest.engine == "torch"

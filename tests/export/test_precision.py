@@ -3,6 +3,7 @@ from dataclasses import replace
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import onnxruntime
 import pytest
 import torch
@@ -118,7 +119,8 @@ def converted(model, precision):
     graph = capture(model, {IMAGES: TensorSpec(PIXELS.shape, "uint8")}, ["scores"])
     images, plan = random_images(64), plan_of([{"net": graph}], {}, {}, {})
     _, files = narrowed(plan, {"net": onnx_parts.to_onnx("net", graph)}, precision, images.numpy())
-    return files, images.numpy(), graph(images)[0].numpy()
+    protos = {name: ir.to_proto(model) for name, model in files.items()}
+    return protos, images.numpy(), graph(images)[0].numpy()
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp16", 0.01), ("int8", 0.08)])
@@ -162,7 +164,7 @@ def test_openvino_keeps_the_scores_of_int8_maps_that_are_joined(build):
 
 def test_a_sign_reaches_the_maps_that_an_earlier_part_sends_to_a_join():
     def part(text):
-        return onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["" : 18]> part {text}')
+        return ir.from_onnx_text(f'<ir_version: 8, opset_import: ["" : 18]> part {text}')
 
     first = part(
         "(float x) => (float sent) { a = Relu(x) b = Relu(x) sent = MaxPool <kernel_shape = [2]> (a) }"

@@ -2,6 +2,7 @@
 
 import math
 
+import onnx_ir as ir
 from msgspec.structs import replace
 
 from rac_calibration.run import Run
@@ -48,7 +49,7 @@ def write_run(run: Run, draft: FolderDraft, precision: Precision, with_graphs: b
     manifest = replace(manifest, plan=plan, whole=whole, original=original, precision=precision)
     draft.write(MANIFEST, to_json(manifest))
     for name, model in files.items():
-        draft.write(name, model.SerializeToString())
+        draft.write(name, ir.to_proto(model).SerializeToString())
     for gate in (stage.parts[-1] for stage in plan.stages):
         draft.write(part_file(gate, KERNEL_SOURCE), kernel_source(run.graphs[gate.name]).encode())
     for part in run.manifest.parts if with_graphs else ():

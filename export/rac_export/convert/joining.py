@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
-import onnx
+import onnx_ir as ir
 
-from rac_export.convert.precision.editing import renamed
+from rac_export.convert.editing import name_of, tidied
 from rac_runtime.format.bundle import ON_CPU, part_file
 from rac_runtime.format.plan import Plan
 
@@ -12,7 +12,7 @@ from rac_runtime.format.plan import Plan
 _MOST_WEIGHTS = 2_000_000
 
 
-def joined_stages(plan: Plan, files: Mapping[str, onnx.ModelProto]) -> dict[str, onnx.ModelProto]:
+def joined_stages(plan: Plan, files: Mapping[str, ir.Model]) -> dict[str, ir.Model]:
     joined = {}
     for index, stage in enumerate(plan.stages):
         whole = plan.as_one_part(index)
@@ -26,23 +26,22 @@ def joined_stages(plan: Plan, files: Mapping[str, onnx.ModelProto]) -> dict[str,
     return joined
 
 
-def _join(
-    models: list[onnx.ModelProto], inputs: tuple[str, ...], outputs: tuple[str, ...]
-) -> onnx.ModelProto:
-    ends = {value.name: value for model in models for value in (*model.graph.input, *model.graph.output)}
-    graph = onnx.helper.make_graph([], "stage", [ends[n] for n in inputs], [ends[n] for n in outputs])
-    for number, model in enumerate(models):
-        part = model.graph
-        shared = {"", *(value.name for value in (*part.input, *part.output))}
-        own = {
-            n: f"{number}/{n}" for node in part.node for n in (*node.input, *node.output) if n not in shared
-        }
-        for node in part.node:
-            graph.node.append(renamed(node, own, own))
-            graph.node[-1].ClearField("name")
-        for tensor in part.initializer:
-            graph.initializer.append(tensor)
-            graph.initializer[-1].name = f"{number}/{tensor.name}"
-    return onnx.helper.make_model(
-        graph, ir_version=models[0].ir_version, opset_imports=models[0].opset_import
+def _join(models: list[ir.Model], inputs: tuple[str, ...], outputs: tuple[str, ...]) -> ir.Model:
+    """The models come in running order, and each input is fed by the earlier output of its name."""
+    parts = [model.graph.clone() for model in models]
+    ends: dict[str, ir.Value] = {}
+    for number, part in enumerate(parts):
+        for value in part.inputs:
+            value.replace_all_uses_with(ends.setdefault(name_of(value), value))
+        ends |= {name_of(value): value for value in part.outputs}
+        for name, constant in list(part.initializers.items()):
+            constant.name = f"{number}/{name}"  # a graph keeps one constant for each name
+    stage = ir.GraphView(
+        [ends[name] for name in inputs],
+        [ends[name] for name in outputs],
+        nodes=[node for part in parts for node in part],
+        initializers=[constant for part in parts for constant in part.initializers.values()],
+        opset_imports=models[0].opset_imports,
+        name="stage",
     )
+    return tidied(ir.Model(stage.clone(), ir_version=models[0].ir_version))

@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping
 
-import onnx
+import onnx_ir as ir
 from msgspec.structs import replace
 
+from rac_export.convert.editing import float_values
 from rac_export.convert.precision.half import check_range, to_half
 from rac_export.convert.precision.quantise import Grid, quantised_tensors, signed_tensors, to_int8
 from rac_export.convert.precision.survey import survey
@@ -15,8 +16,8 @@ from rac_runtime.pixels.images import Pixels
 
 
 def narrowed(
-    plan: Plan, models: Mapping[str, onnx.ModelProto], precision: Precision, images: Pixels
-) -> tuple[Plan, dict[str, onnx.ModelProto]]:
+    plan: Plan, models: Mapping[str, ir.Model], precision: Precision, images: Pixels
+) -> tuple[Plan, dict[str, ir.Model]]:
     """The plan with its maps in the narrow type, and its models by file name. Gates stay as they are."""
     files = {part_file(part, "onnx"): models[part.name] for part in plan.parts}
     if precision == "fp32":
@@ -24,11 +25,12 @@ def narrowed(
     maps = {name for name, spec in plan.tensors.items() if len(spec.shape) > 1 and spec.dtype == "float32"}
     nets = list(filter(plan.reads_maps, plan.parts))
     if precision == "fp16":
-        for part, ranges in zip(nets, survey(plan, nets, models, images, None), strict=True):
+        wanted = {part.name: float_values(models[part.name].graph) for part in nets}
+        for part, ranges in zip(nets, survey(plan, nets, models, images, wanted), strict=True):
             check_range(part.name, models[part.name], ranges)
             files[part_file(part, "onnx")] = to_half(models[part.name], maps)
     else:
-        wanted = {part.name: quantised_tensors(models[part.name], maps, on_cpu=True) for part in nets}
+        wanted = {part.name: quantised_tensors(models[part.name].graph, maps, on_cpu=True) for part in nets}
         crossing: dict[str, Grid] = {}
         seen = survey(plan, nets, models, images, wanted)
         signs = signed_tensors([models[part.name] for part in nets], seen, maps)

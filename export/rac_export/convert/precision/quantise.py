@@ -5,16 +5,22 @@ kernels want unsigned ones, quantised after every layer too. Both forms clip at 
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import onnx
+import onnx_ir as ir
 from numpy.typing import NDArray
-from onnx import TensorProto, helper, numpy_helper
 
-from rac_export.convert.precision.editing import float_values, rebuilt, renamed
+from rac_export.convert.editing import (
+    constant_of,
+    float_values,
+    name_of,
+    named_values,
+    replace_output,
+    reroute,
+    tidied,
+)
 from rac_export.convert.precision.survey import Range
 
 _STEPS = 127
@@ -42,22 +48,22 @@ class Grid(NamedTuple):
     @classmethod
     def for_model(
         cls,
-        model: onnx.ModelProto,
+        model: ir.Model,
         ranges: Mapping[str, Range],
         signed: Collection[str],
         given: Mapping[str, "Grid"],
     ) -> dict[str, "Grid"]:
-        grids = {value.name: given[value.name] for value in model.graph.input if value.name in given}
-        for node in model.graph.node:
-            for name in ranges.keys() & set(node.output):
-                kept = grids.get(node.input[0]) if node.op_type in _KEEPS_VALUES else None
+        grids = {name: given[name] for name in map(name_of, model.graph.inputs) if name in given}
+        for node in model.graph:
+            for name in ranges.keys() & map(name_of, node.outputs):
+                kept = grids.get(name_of(node.inputs[0])) if node.op_type in _KEEPS_VALUES else None
                 steps = _STEPS if name in signed else _UNSIGNED_STEPS
                 grids[name] = kept or cls(ranges[name].best_limit(steps), name in signed)
         return grids
 
 
 def signed_tensors(
-    models: Sequence[onnx.ModelProto], ranges: Sequence[Mapping[str, Range]], maps: Collection[str]
+    models: Sequence[ir.Model], ranges: Sequence[Mapping[str, Range]], maps: Collection[str]
 ) -> list[set[str]]:
     """For each part: those that go below 0, and all that are concatenated with one, across cuts too.
 
@@ -69,9 +75,9 @@ def signed_tensors(
 
     signed = {key(i, name) for i, seen in enumerate(ranges) for name in seen if seen[name].low < 0}
     alike = [
-        {key(i, name) for name in (*node.input[: None if node.op_type == "Concat" else 1], *node.output)}
+        {key(i, name_of(v)) for v in (*node.inputs[: None if node.op_type == "Concat" else 1], *node.outputs)}
         for i, model in enumerate(models)
-        for node in model.graph.node
+        for node in model.graph
         if node.op_type in ("Concat", *_KEEPS_VALUES, *_KEEPS_OFFSET)
     ]
     while mixed := [group for group in alike if group & signed and group - signed]:
@@ -79,116 +85,101 @@ def signed_tensors(
     return [{name for name in seen if key(i, name) in signed} for i, seen in enumerate(ranges)]
 
 
-def quantised_tensors(model: onnx.ModelProto, maps: Collection[str], on_cpu: bool) -> set[str]:
-    graph, ranks = model.graph, float_values(model.graph)
-    layers, filters = _layers(graph), {t.name: t.dims[0] for t in graph.initializer if t.dims}
-    chosen = {node.input[0] for node in layers} | (ranks.keys() & set(maps))
-    readers = defaultdict(list)
-    for node in graph.node:
-        for name in node.input:
-            readers[name].append(node)
+def quantised_tensors(graph: ir.Graph, maps: Collection[str], on_cpu: bool) -> dict[str, ir.Value]:
+    floats, layers = float_values(graph), _layers(graph)
+    chosen = {layer.inputs[0] for layer in layers} | {floats[name] for name in floats.keys() & maps}
+    four_dimensional = {value for value in floats.values() if value.shape and len(value.shape) == 4}
 
-    def past(name: str, kinds: Collection[str]) -> str:
-        alone = len(readers[name]) == 1 and name not in maps
-        return str(readers[name][0].output[0]) if alone and readers[name][0].op_type in kinds else name
+    def past(value: ir.Value, kinds: Collection[str]) -> ir.Value:
+        readers = [use.node for use in value.uses()]
+        alone = len(readers) == 1 and value.name not in maps
+        return readers[0].outputs[0] if alone and readers[0].op_type in kinds else value
 
-    for node in graph.node if on_cpu else ():
+    for node in graph if on_cpu else ():
         if node.op_type == "Conv" and node in layers:
-            ragged = filters[node.input[1]] % _POOLED_AT_ONCE
-            chosen.add(past(past(node.output[0], _FUSED), ["MaxPool"] if ragged else []))
-        elif node.op_type == "Add" and all(ranks.get(name) == 4 for name in node.input):
-            chosen.update([*node.input, past(node.output[0], _FUSED)])
-        elif node.op_type in _KEEPS_VALUES and node.input[0] in chosen:
-            chosen.add(node.output[0])
-    return chosen - {value.name for value in graph.output if value.name not in maps}
+            ragged = len(layers[node].weight) % _POOLED_AT_ONCE
+            chosen.add(past(past(node.outputs[0], _FUSED), ["MaxPool"] if ragged else []))
+        elif node.op_type == "Add" and four_dimensional.issuperset(node.inputs):
+            chosen.update([*node.inputs, past(node.outputs[0], _FUSED)])
+        elif node.op_type in _KEEPS_VALUES and node.inputs[0] in chosen:
+            chosen.add(node.outputs[0])
+    chosen -= {value for value in graph.outputs if value.name not in maps}
+    return {name: value for name, value in named_values(graph).items() if value in chosen}
 
 
-def to_int8(
-    model: onnx.ModelProto, maps: Collection[str], grids: Mapping[str, Grid], on_cpu: bool
-) -> onnx.ModelProto:
-    graph, chosen = model.graph, quantised_tensors(model, maps, on_cpu)
-    weights = {tensor.name: tensor for tensor in graph.initializer}
-    shapes = {value.name: value.type.tensor_type.shape.dim for value in graph.value_info}
-    widths = {name: shape[3].dim_value for name, shape in shapes.items() if len(shape) == 4}
-    layers = {node.output[0] for node in _layers(graph)}
-    nodes: list[onnx.NodeProto] = []
-    constants: list[TensorProto] = []
+def to_int8(original: ir.Model, maps: Collection[str], grids: Mapping[str, Grid], on_cpu: bool) -> ir.Model:
+    """A copy of an FP32 model with typed values, given a grid for each of its `quantised_tensors`.
 
-    def constant(name: str, values: NDArray[Any]) -> str:
-        constants.append(numpy_helper.from_array(values, name))
-        return name
-
-    def grid_of(name: str) -> list[str]:
-        zero = np.array(128 * grids[name].signed, np.uint8) if on_cpu else np.array(0, np.int8)
-        return [
-            constant(f"{name}.scale", np.array(grids[name].scale(on_cpu))),
-            constant(f"{name}.zero", zero),
-        ]
-
-    def restored(name: str, integers: NDArray[Any], scales: NDArray[np.float32], axis: int) -> str:
-        inputs = [constant(f"{name}.integers", integers), constant(f"{name}.scale", scales)]
-        inputs.append(constant(f"{name}.zero", np.zeros(len(scales), integers.dtype)))
-        nodes.append(helper.make_node("DequantizeLinear", inputs, [name], axis=axis))
-        return name
-
-    # A quantised tensor keeps its name, so that it crosses cuts as it is.
-    read_as, made_as = ({name: f"{name}.{form}" for name in chosen} for form in ("restored", "exact"))
-    for name in (value.name for value in graph.input if value.name in chosen):
-        nodes.append(helper.make_node("DequantizeLinear", [name, *grid_of(name)], [read_as[name]]))
-    for node in graph.node:
-        copy = renamed(node, read_as, made_as)
-        if node.output[0] in layers:
-            grid, name = grids[node.input[0]], node.output[0]
-            weight, *bias = (numpy_helper.to_array(weights[n]) for n in node.input[1:] if n)
-            axis = _output_axis(node)
-            steps = _STEPS_BESIDE_AN_OFFSET if on_cpu and grid.signed else _STEPS
-            integers, scales = _per_channel(weight, axis, steps, np.abs(sum(bias)) / grid.scale(on_cpu))
-            copy.input[1] = restored(f"{name}.weight", integers, scales, axis)
-            if bias and on_cpu:  # TensorRT refuses an integer bias
-                bias_scales = scales * grid.scale(on_cpu)
-                integers = np.rint(bias[0] / bias_scales).astype(np.int32)
-                copy.input[2] = restored(f"{name}.bias", integers, bias_scales, 0)
-        elif (
-            on_cpu
-            and node.op_type in ("Mul", "Add")
-            and (row := _as_a_row(node, weights, widths)) is not None
-        ):
-            copy.input[1] = constant(f"{node.output[0]}.row", row)
-        nodes.append(copy)
-        for name in chosen.intersection(node.output):
-            nodes.append(helper.make_node("QuantizeLinear", [made_as[name], *grid_of(name)], [name]))
-            if any(name in reader.input for reader in graph.node):
-                nodes.append(helper.make_node("DequantizeLinear", [name, *grid_of(name)], [read_as[name]]))
-    return rebuilt(
-        model, nodes, constants, dict.fromkeys(maps, TensorProto.UINT8 if on_cpu else TensorProto.INT8)
-    )
+    Of its inputs and outputs, only `maps` become 8-bit.
+    """
+    model = original.clone()
+    graph, tape = model.graph, ir.tape.Tape(model.graph)
+    chosen = quantised_tensors(graph, maps, on_cpu)
+    for node in graph if on_cpu else ():
+        if (row := _as_a_row(node)) is not None:
+            node.replace_input_with(1, *_constants(tape, name_of(node.outputs[0]), row=row))
+    for layer, parameters in _layers(graph).items():
+        _quantise_layer(tape, layer, parameters, grids[name_of(layer.inputs[0])], on_cpu)
+    dtype = ir.DataType.UINT8 if on_cpu else ir.DataType.INT8
+    for name, value in chosen.items():
+        zero = np.array(128 if on_cpu and grids[name].signed else 0, dtype.numpy())
+        grid = _constants(tape, name, scale=np.array(grids[name].scale(on_cpu)), zero=zero)
+        readers = value.uses()
+        if value.is_graph_input():
+            integers, value.type = value, ir.TensorType(dtype)
+        else:
+            integers = tape.op("QuantizeLinear", [value, *grid])
+        reroute(readers, tape.op("DequantizeLinear", [integers, *grid]))
+        if value.is_graph_output():
+            replace_output(graph, value, integers, dtype)
+    return tidied(model)
 
 
-def _layers(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
+class _Parameters(NamedTuple):
+    weight: NDArray[np.float32]
+    bias: NDArray[np.float32] | None = None
+
+
+def _layers(graph: ir.Graph) -> dict[ir.Node, _Parameters]:
     """Those with constant weights that are worth quantising."""
-    sizes = {tensor.name: np.prod(tensor.dims) for tensor in graph.initializer}
-    return [
-        node
-        for node in graph.node
-        if node.op_type in ("Conv", "Gemm")
-        and all(name in sizes for name in node.input[1:] if name)
-        and (node.op_type == "Conv" or sizes[node.input[1]] >= _SMALL_HEAD)
-    ]
+    layers = {}
+    for node in (node for node in graph if node.op_type in ("Conv", "Gemm")):
+        given = [value for value in node.inputs[1:] if value]
+        arrays = [array for array in map(constant_of, given) if array is not None]
+        if len(arrays) == len(given) and (node.op_type == "Conv" or arrays[0].size >= _SMALL_HEAD):
+            layers[node] = _Parameters(*arrays)
+    return layers
 
 
-def _as_a_row(
-    node: onnx.NodeProto, constants: Mapping[str, TensorProto], widths: Mapping[str, int]
-) -> NDArray[np.float32] | None:
+def _quantise_layer(
+    tape: ir.tape.Tape, layer: ir.Node, parameters: _Parameters, input_grid: Grid, on_cpu: bool
+) -> None:
+    def restore(index: int, role: str, integers: NDArray[Any], scales: NDArray[Any], axis: int) -> None:
+        name, zero = f"{layer.outputs[0].name}.{role}", np.zeros(len(scales), integers.dtype)
+        inputs = _constants(tape, name, integers=integers, scale=scales, zero=zero)
+        layer.replace_input_with(index, tape.op("DequantizeLinear", inputs, {"axis": axis}))
+
+    (weight, bias), input_scale = parameters, input_grid.scale(on_cpu)
+    axis = 0 if layer.op_type == "Conv" or layer.attributes.get_int("transB") else 1
+    steps = _STEPS_BESIDE_AN_OFFSET if on_cpu and input_grid.signed else _STEPS
+    integers, scales = _per_channel(weight, axis, steps, np.abs(0 if bias is None else bias) / input_scale)
+    restore(1, "weight", integers, scales, axis)
+    if bias is not None and on_cpu:  # TensorRT refuses an integer bias
+        bias_scales = scales * input_scale
+        restore(2, "bias", np.rint(bias / bias_scales).astype(np.int32), bias_scales, 0)
+
+
+def _constants(tape: ir.tape.Tape, owner: str, **arrays: NDArray[Any]) -> list[ir.Value]:
+    return [tape.initializer(ir.tensor(array), f"{owner}.{role}") for role, array in arrays.items()]
+
+
+def _as_a_row(node: ir.Node) -> NDArray[np.float32] | None:
     """Normalisation's constant, repeated. With channels last, the engine would loop over three at a time."""
-    constant, width = constants.get(node.input[1]), widths.get(node.output[0])
-    if constant is None or list(constant.dims) != [1, 3, 1, 1] or not width:
+    constant = constant_of(node.inputs[1]) if node.op_type in ("Mul", "Add") else None
+    shape = node.outputs[0].shape
+    if constant is None or constant.shape != (1, 3, 1, 1) or not shape or len(shape) != 4:
         return None
-    return numpy_helper.to_array(constant).repeat(width, 3)
-
-
-def _output_axis(layer: onnx.NodeProto) -> int:
-    transposed = any(attribute.name == "transB" and attribute.i for attribute in layer.attribute)
-    return 0 if layer.op_type == "Conv" or transposed else 1
+    return constant.repeat(width, 3) if isinstance(width := shape[3], int) else None
 
 
 def _per_channel(

@@ -5,10 +5,10 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import onnx
+import onnx_ir as ir
 from numpy.typing import NDArray
 
-from rac_export.convert.precision.editing import float_values
+from rac_export.convert.editing import named_values
 from rac_runtime.errors import require
 from rac_runtime.format.plan import IMAGES, Part, Plan
 from rac_runtime.pixels.images import Pixels
@@ -51,18 +51,17 @@ class Range:
 def survey(
     plan: Plan,
     parts: Sequence[Part],
-    models: Mapping[str, onnx.ModelProto],
+    models: Mapping[str, ir.Model],
     images: Pixels,
-    wanted: Mapping[str, Collection[str]] | None,
+    wanted: Mapping[str, Collection[str]],
 ) -> list[dict[str, Range]]:
-    """For each part, the ranges of the `wanted` tensors that it makes, or of all."""
+    """For each part, the ranges of the `wanted` tensors that it makes."""
     ranges: list[dict[str, Range]] = []
     sessions = []
     for part in parts:
-        model = onnx.ModelProto()
-        model.CopyFrom(models[part.name])
-        names = set(wanted[part.name] if wanted else float_values(model.graph)) - set(part.inputs)
-        model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names - set(part.outputs))
+        model, names = models[part.name].clone(), set(wanted[part.name]) - set(part.inputs)
+        inner = names - set(part.outputs)
+        model.graph.outputs.extend(v for name, v in named_values(model.graph).items() if name in inner)
         ranges.append({name: Range() for name in names})
         sessions.append(_session(model))
     size = math.ceil(_PIXELS_PER_BATCH / math.prod(images.shape[1:3]))
@@ -78,8 +77,9 @@ def survey(
     return ranges
 
 
-def _session(model: onnx.ModelProto) -> Any:
+def _session(model: ir.Model) -> Any:
     ort = require("onnxruntime")
     options = ort.SessionOptions()
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    return ort.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+    content = ir.to_proto(model).SerializeToString()
+    return ort.InferenceSession(content, options, providers=["CPUExecutionProvider"])
