@@ -17,6 +17,7 @@ from rac_calibration.run import Run, plan_of
 from rac_export.cli import main
 from rac_export.convert import onnx_parts
 from rac_export.convert.precision import narrowed, quantise
+from rac_export.convert.precision.half import to_half
 from rac_export.convert.precision.survey import Range
 from rac_export.convert.simplify import simplified
 from rac_export.export import export
@@ -174,6 +175,15 @@ def test_a_sign_reaches_the_maps_that_an_earlier_part_sends_to_a_join():
     negative.low = -1.0
     ranges = [dict.fromkeys(("a", "b", "sent"), positive), {"b": negative}]
     assert quantise.signed_tensors([first, second], ranges, {"sent"}) == [{"a", "sent"}, {"b"}]
+
+
+def test_fp16_widens_a_map_that_is_read_after_the_last_weights():
+    text = "(float[1, 2, 3, 3] sent) => (float[1, 18] y) { y = Flatten(sent) }"
+    original = ir.from_onnx_text(f'<ir_version: 8, opset_import: ["" : 18]> part {text}')
+    before, model = ir.to_proto(original), to_half(original, {"sent"})
+    onnx.checker.check_model(ir.to_proto(model), full_check=True)
+    assert [node.op_type for node in model.graph] == ["Cast", "Flatten"]
+    assert ir.to_proto(original) == before
 
 
 @pytest.mark.parametrize("guard", [torch.add, torch.clamp_min])
