@@ -78,6 +78,8 @@ class CpuExecutor:
 
         self._stages = [list(map(bindings, parts(stage))) for stage in range(len(plan.stages))]
         self._verdicts = [self._arrays[stage.verdict] for stage in plan.stages]
+        # Making a view takes a noticeable share of a call on one image.
+        self._one_image, self._one_verdicts = self._arrays[IMAGES][:1], [rows[0] for rows in self._verdicts]
         self._queues = {
             stage: {name: self._arrays[name][:0] for name in plan.carried(stage - 1)}
             for stage in range(1, len(plan.stages))
@@ -88,11 +90,11 @@ class CpuExecutor:
         self._arrays[name][0] = value
 
     def run_one(self, image: Pixels | DeviceImages) -> tuple[list[float], int]:
-        self._arrays[IMAGES][:1] = image
+        self._one_image[...] = image
         for stage, parts in enumerate(self._stages):
             for part in parts:
                 part[1]()
-            verdict = self._verdicts[stage][0].tolist()
+            verdict = self._one_verdicts[stage].tolist()
             if verdict[ACTION]:
                 break
         return verdict, stage
@@ -121,7 +123,7 @@ class CpuExecutor:
             queue.update({name: rows[:0] for name, rows in queue.items()})
 
     def close(self) -> None:
-        del self._stages, self._verdicts, self._queues, self._arrays
+        del self._stages, self._verdicts, self._queues, self._arrays, self._one_image, self._one_verdicts
 
     def _run(self, stage: int, count: int) -> None:
         for part in self._stages[stage]:

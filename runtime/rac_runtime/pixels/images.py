@@ -21,6 +21,7 @@ Colour = tuple[int, int, int]
 Interpolation = Literal["bilinear", "bicubic"]
 MAX_SIDE = 4096
 WHITE = (255, 255, 255)
+_UINT8 = np.dtype(np.uint8)
 _FILTERS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
 # A JPEG is decoded at a half to an eighth of its size, while that leaves the resize this much to shrink.
 _SHRINK_LEFT = 2
@@ -125,12 +126,13 @@ class Preprocessing(Struct, frozen=True):
 
 
 def check_pixels(array: NDArray[Any], dimensions: tuple[int, ...]) -> None:
-    if array.dtype != np.uint8:
+    if array.dtype != _UINT8:
         raise RacError(f"images must be uint8 pixels, not {array.dtype}: rac-edge normalises them itself")
-    if array.ndim not in dimensions or array.shape[-1] != 3 or 0 in array.shape[-3:]:
-        raise RacError(f"an image must be RGB with shape (height, width, 3); this array is {array.shape}")
-    if array.shape[-3] * array.shape[-2] > MAX_PIXELS:
-        raise RacError(too_large(*array.shape[-3:-1]))
+    shape = array.shape
+    if len(shape) not in dimensions or shape[-1] != 3 or not (area := shape[-3] * shape[-2]):
+        raise RacError(f"an image must be RGB with shape (height, width, 3); this array is {shape}")
+    if area > MAX_PIXELS:
+        raise RacError(too_large(*shape[-3:-1]))
 
 
 def marked(pixels: Pixels, prepared: bool | None) -> Pixels:
