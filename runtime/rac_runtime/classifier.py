@@ -1,4 +1,8 @@
-"""The public way to run a bundle."""
+"""The public way to run a bundle.
+
+An image goes one way: it is taken in (`pixels.intake`), prepared (`pixels.preparation`), and then scheduled
+and run (`execute`) for its answer.
+"""
 
 import atexit
 import os
@@ -20,8 +24,8 @@ from rac_runtime.format.manifest import Precision
 from rac_runtime.format.plan import OperatingPoint
 from rac_runtime.format.verdicts import Decision, Result
 from rac_runtime.pixels.images import Pixels, Preprocessing
-from rac_runtime.pixels.intake import Batch, at_once, batches_of, is_a_stream, one_image
-from rac_runtime.pixels.interchange import stream_handle
+from rac_runtime.pixels.intake import is_a_stream, take_in, take_in_one
+from rac_runtime.pixels.preparation import Batch, prepare, prepare_one
 from rac_runtime.pixels.read_ahead import decoded_groups
 
 OnError = Callable[[int, RacError], object]
@@ -57,6 +61,7 @@ class Classifier:
         self._session = Session(bundle, self._options, point, thresholds or {})
         self._retired = weakref.WeakSet[Session]()
         self._lock, self._tally = threading.Lock(), Tally(len(self._session.plan.stages))
+        self._call_times_lock = threading.Lock()  # so that a finished call waits for no other's batch
         _all.add(self)
 
     @property
@@ -110,15 +115,9 @@ class Classifier:
         must be given for arrays of the model's size where the crop is under 1.
         """
         began, session = perf_counter(), self._session
-        pixels = session.preprocessing
-        if (ready := at_once(images, format, prepared, pixels)) is not None:
-            result = self._run(session, ready, began)
-        else:
-            batches = batches_of(images, format, stream_handle(stream), prepared, pixels, session.group)
-            results = [self._run(session, batch) for batch in batches]
-            result = Result.join(results or [self._run(session, np.empty((0, *pixels.shape), np.uint8))])
-            with self._lock:
-                self._tally.add_call(perf_counter() - began)
+        taken = take_in(images, format, stream)
+        batches = prepare(taken, prepared, session.preprocessing, session.group)
+        result = self._answer(session, batches, began)
         return result if out is None else result.copied_to(out)
 
     def stream(
@@ -151,17 +150,20 @@ class Classifier:
         prepared: bool | None,
         ahead: int,
     ) -> Generator[Decision, None, None]:
-        def prepare(image: object) -> tuple[Session, Pixels]:
-            session = self._session
-            return session, one_image(image, format, prepared, session.preprocessing)
+        def read(image: object) -> tuple[Session, Pixels]:
+            session, item = self._session, take_in_one(image, format)
+            return session, prepare_one(item, prepared, session.preprocessing)
 
         positions = count()
         threads = self.threads if ahead > _LIVE_FRAMES_AHEAD else 1  # a live source may rewrite its file
-        with closing(decoded_groups(images, prepare, ahead, threads)) as groups:
+        with closing(decoded_groups(images, read, ahead, threads)) as groups:
             for group in groups:
                 # Each image runs on the bundle that it was resized for.
                 readable = groupby((item for item in group if isinstance(item, tuple)), lambda item: item[0])
-                results = [self._run(s, np.stack([x for _, x in own]), perf_counter()) for s, own in readable]
+                results = [
+                    self._answer(session, [np.stack([pixels for _, pixels in own])], perf_counter())
+                    for session, own in readable
+                ]
                 rows = chain.from_iterable(
                     zip(*(c.tolist() for c in result), strict=True) for result in results
                 )
@@ -207,7 +209,7 @@ class Classifier:
 
     def counters(self, reset: bool = False) -> Counters:
         """Since the classifier was opened, or the counters were last reset."""
-        with self._lock:
+        with self._lock, self._call_times_lock:
             counters = self._tally.read(self._session.expected)
             if reset:
                 self._tally = Tally(max(len(s.plan.stages) for s in (self._session, *self._retired)))
@@ -230,14 +232,24 @@ class Classifier:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _run(self, session: Session, images: Batch, began: float | None = None) -> Result:
-        """Counts as a call from `began`, if that is given."""
-        with self._lock:
-            scheduler = _open(session).scheduler
-            result = session.run_on_gpu(images) if isinstance(images, list) else scheduler.run(images)
-            self._tally.add_images(result, session.expected)
-            if began is not None:
-                self._tally.add_call(perf_counter() - began)
+    def _answer(self, session: Session, batches: Iterable[Batch], began: float) -> Result:
+        """Takes a turn on the engines for each batch. It counts as one call, from `began`."""
+        results = []
+        for batch in batches:
+            with self._lock:
+                scheduler = _open(session).scheduler
+                # Crops on the GPU are resized within the turn, since all calls share that stream and buffer.
+                inputs = (batch,) if isinstance(batch, np.ndarray) else session.gpu_preparer.prepare(batch)
+                for images in inputs:
+                    results.append(result := scheduler.run(images))
+                    self._tally.add_images(result, session.expected)
+        if not results:
+            _open(session)
+            result = Result.empty(0)
+        elif len(results) > 1:
+            result = Result.join(results)
+        with self._call_times_lock:
+            self._tally.add_call(perf_counter() - began)
         return result
 
 
@@ -256,6 +268,6 @@ if hasattr(os, "register_at_fork"):  # a child must not wait for a lock that its
 
 
 def _open(session: Session) -> Session:
-    if not session.close.alive:
+    if session.closed:
         raise RacError("this classifier is closed")
     return session

@@ -143,5 +143,6 @@ def test_threads_take_turns_and_results_are_their_own(classifier, images, expect
 def test_a_closed_classifier_says_so(bundle, images):
     with Classifier(bundle) as classifier:
         classifier.close()
-    with pytest.raises(RacError, match="closed"):
-        classifier.classify(images[0])
+    for given_as in (images[0], []):
+        with pytest.raises(RacError, match="closed"):
+            classifier.classify(given_as)

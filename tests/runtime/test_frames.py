@@ -13,10 +13,11 @@ from PIL import Image
 
 from rac_runtime import Classifier, Frame, Preprocessing, RacError, Result
 from rac_runtime.engines.base import array_at
-from rac_runtime.execute.gpu.arrays import Resizer
 from rac_runtime.execute.gpu.device import CudaDevice
+from rac_runtime.execute.gpu.preparation import Resizer
 from rac_runtime.pixels.frames import FORMATS
 from rac_runtime.pixels.interchange import frames_of
+from rac_runtime.pixels.preparation import crop_of, prepare_one
 
 PACKED = {"rgb": [0, 1, 2], "bgr": [2, 1, 0], "rgba": [0, 1, 2, 0], "bgra": [2, 1, 0, 1], "grey": 0}
 sides = st.integers(1, 40).map(lambda half: 2 * half)
@@ -43,10 +44,10 @@ def noise(height, width, format, padding):
 @given(st.sampled_from(list(PACKED)), sides, sides, st.integers(0, 5), preprocessings)
 def test_a_packed_frame_gives_exactly_the_pixels_of_its_rgb_array(format, height, width, padding, pixels):
     array = noise(height, width, format, padding)
-    (frame,) = frames_of(array, format, prepared=False)
+    (frame,) = frames_of(array, format)
     assert frame.address == array.ctypes.data
     rgb = array[..., {"grey": [0, 0, 0]}.get(format) or PACKED[format][:3]]
-    np.testing.assert_array_equal(frame.pixels(pixels), pixels.prepare(rgb, False))
+    np.testing.assert_array_equal(prepare_one(frame, False, pixels), pixels.prepare(rgb, False))
 
 
 @pytest.mark.parametrize(
@@ -61,7 +62,7 @@ def test_nv12_s_colours_are_the_standards_with_planes_anywhere(format, red, blue
     luma, chroma = np.zeros((40, 100), np.uint8), np.zeros((20, 60, 2), np.uint8)
     luma[:, :40], luma[:, 40:80], chroma[:, :20], chroma[:, 20:40] = red[0], blue[0], red[1:], blue[1:]
     frame = Frame(luma.ctypes.data, 80, 40, format, 100, chroma=chroma.ctypes.data, chroma_stride=120)
-    pixels = frame.pixels(Preprocessing(8, 8, (0.5,), (0.5,)))
+    pixels = prepare_one(frame, None, Preprocessing(8, 8, (0.5,), (0.5,)))
     np.testing.assert_allclose(pixels[3, [0, -1]].astype(int), [[255, 0, 0], [0, 0, 255]], atol=2)
 
 
@@ -73,7 +74,7 @@ def test_nv12_agrees_with_opencv():
         Preprocessing(32, 32, (0,), (1,)),
     )
     theirs = pixels.prepare(cv2.cvtColor(frame, cv2.COLOR_YUV2RGB_NV12))
-    assert np.abs(frames_of(frame, "NV12")[0].pixels(pixels).astype(int) - theirs).mean() < 1
+    assert np.abs(prepare_one(frames_of(frame, "NV12")[0], None, pixels).astype(int) - theirs).mean() < 1
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -82,9 +83,8 @@ def test_nothing_past_a_frame_s_last_pixel_is_read(format):
     end = np.frombuffer(memory, np.uint8).ctypes.data + 2 * mmap.PAGESIZE
     assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(end), mmap.PAGESIZE, 0) == 0
     span = Frame(1, 10, 20, format, 64).span
-    assert Frame(end - span, 10, 20, format, 64).pixels(
-        Preprocessing(4, 4, (0,), (1,), squash=True)
-    ).shape == (4, 4, 3)
+    frame = Frame(end - span, 10, 20, format, 64)
+    assert prepare_one(frame, None, Preprocessing(4, 4, (0,), (1,), squash=True)).shape == (4, 4, 3)
 
 
 class OnlyDlpack:
@@ -170,12 +170,11 @@ def check_resizing(format, height, width, padding, pixels):
     array = noise(height, width, format, padding)
     with closing(CudaDevice()) as device, device:
         stream, seen = device.stream(), device.pinned((2, *pixels.shape), np.uint8)
-        images = Resizer(device, stream, pixels, 3).resized(
-            2 * frames_of(uploaded(device, array, stream), format, prepared=False)
-        )
+        (frame,) = frames_of(uploaded(device, array, stream), format)
+        images = Resizer(device, stream, pixels, 3).resized(2 * [crop_of(frame, False, pixels)])
         device.copy(seen.ctypes.data, images.address, seen.nbytes, stream)
         device.synchronize(stream)
-        errors = np.abs(seen.astype(int) - frames_of(array, format, prepared=False)[0].pixels(pixels))
+        errors = np.abs(seen.astype(int) - prepare_one(frames_of(array, format)[0], False, pixels))
     assert errors.max() <= (4 if FORMATS[format].colours else 1)  # Pillow rounds between its passes too
     assert errors.mean() < 0.75
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from rac_runtime import Classifier, RacError
+from rac_runtime import Classifier, Frame, RacError
 from rac_runtime.execute.scheduler import next_stage
 
 
@@ -85,6 +85,16 @@ def test_errors_come_after_the_decisions_before_them(classifier, images):
     for single in ("photo.png", images[0]):
         with pytest.raises(RacError, match="iterable"):
             classifier.stream(single)
+
+
+def test_each_item_must_be_one_image_on_the_host(classifier, images):
+    for item, format, cause in (
+        (images[:2], None, "height, width, 3"),
+        (images[:2], "bgr", "one image, not 2"),
+        (Frame(1, 16, 16, on_gpu=True), None, "on a GPU"),
+    ):
+        with pytest.raises(RacError, match=cause):
+            next(classifier.stream([item], format=format))
 
 
 @given(st.integers(0, 1000), st.integers(1, 3), st.integers(1, 9), st.integers(0, 200), st.floats(0, 1))

@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import cache
@@ -16,11 +16,10 @@ from rac_runtime.execute.counters import calibrated_shares
 from rac_runtime.execute.cpu import CpuExecutor
 from rac_runtime.execute.gpu.device import is_jetson
 from rac_runtime.execute.gpu.executor import GpuExecutor
+from rac_runtime.execute.gpu.preparation import GpuPreparer
 from rac_runtime.execute.scheduler import Executor, Scheduler
 from rac_runtime.format.bundle import DEFAULT_BATCH, MAX_BATCH, Bundle
 from rac_runtime.format.plan import IMAGES, Plan
-from rac_runtime.format.verdicts import Result
-from rac_runtime.pixels.frames import Frame
 
 # Survivors pool within a group of images, which is also all that is held decoded at once.
 _BATCHES_PER_GROUP = 16
@@ -72,10 +71,29 @@ class Session:
                     Scheduler(own, opened.enter_context(closing(executor)), self.max_batch, len(plan.stages))
                     for own, executor in zip(plans, self._executors(stored, plans, options), strict=True)
                 ]
+            self._gpu_preparers = {
+                scheduler: GpuPreparer(gpu.device, gpu.stream, self.preprocessing, self.max_batch)
+                for scheduler in self.schedulers
+                if isinstance(gpu := scheduler.executor, GpuExecutor)
+            }
             self.thresholds: dict[str, float] = {}
             self.set(initial)
-            self.close = weakref.finalize(self, opened.pop_all().close)
-            self.close.atexit = False  # that takes the classifier's lock
+            self._release = weakref.finalize(self, opened.pop_all().close)
+            self._release.atexit = False  # that takes the classifier's lock
+        self.closed = False
+
+    def close(self) -> None:
+        self.closed = True
+        self._release()
+
+    @property
+    def gpu_preparer(self) -> GpuPreparer:
+        """The one whose batches `scheduler` can read."""
+        if not self._gpu_preparers:
+            raise BadArgument(
+                "these images are on a GPU: choose the device cuda or jetson, or copy them to the host"
+            )
+        return self._gpu_preparers[self.scheduler]
 
     def _batch_size(self, bundle: Bundle, asked: int | None) -> int:
         build = bundle.manifest.tensorrt
@@ -140,16 +158,6 @@ class Session:
         self.scheduler = self.schedulers[-1 if self.plan.takes_shortcut(self.thresholds) else 0]
         split = self.plan is self._manifest.plan
         self.expected = calibrated_shares(self._manifest, self.thresholds) if split else None
-
-    def run_on_gpu(self, frames: Sequence[Frame]) -> Result:
-        executor = self.scheduler.executor
-        if not isinstance(executor, GpuExecutor):
-            raise BadArgument(
-                "these images are on a GPU: choose the device cuda or jetson, or copy them to the host"
-            )
-        return Result.join(
-            [self.scheduler.run(images) for images in executor.prepared(frames, self.preprocessing)]
-        )
 
     def warm_up(self) -> None:
         """Engines compile and allocate on their first image, which a live program should not wait for."""

@@ -1,13 +1,10 @@
 """Frames where a camera or another library left them, in its pixel format, on the host or the GPU."""
 
-import ctypes
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image
 
 from rac_runtime.errors import BadArgument
-from rac_runtime.pixels.images import Pixels, Preprocessing
 from rac_runtime.pixels.opening import MAX_PIXELS
 
 MAX_STRIDE = 1 << 20
@@ -51,7 +48,6 @@ FORMATS = {
     "nv12_bt709": Format(1, (0, 0, 0), Colours.of(0.2126, 0.0722, False)),
     "nv12_full": Format(1, (0, 0, 0), Colours.of(0.299, 0.114, True)),
 }
-_MODES = {1: "L", 3: "RGB", 4: "RGBX"}
 
 
 def format_named(name: str) -> Format:
@@ -140,43 +136,8 @@ class Frame:
     def is_plain_rgb(self) -> bool:
         return self.format is FORMATS["rgb"] and self.stride == 3 * self.width
 
-    def fits(self, preprocessing: Preprocessing) -> bool:
-        """Whether it is the model's input already."""
-        return self.is_plain_rgb and preprocessing.is_input(self.height, self.width, self.prepared)
-
-    def pixels(self, preprocessing: Preprocessing) -> Pixels:
-        """The model's input, which may be a view. Colours are converted last, where pixels are few."""
-        if self.on_gpu:
-            raise BadArgument("this frame is on a GPU: choose the device cuda or jetson, and call classify")
-        if self.fits(preprocessing):
-            return np.ndarray(preprocessing.shape, np.uint8, _memory(self.address, self.span))
-        step, channels, colours = self.format
-        mode, memory = _MODES[step], _memory(self.address, self.stride * self.height)
-        box = preprocessing.box(self.height, self.width, self.prepared)
-        image = Image.frombuffer(mode, (self.width, self.height), memory, "raw", mode, self.stride, 1)
-        small = preprocessing.resize(image, box).reshape(*preprocessing.shape[:2], step)
-        if not colours:
-            return small.take(channels, 2)
-        pairs = np.ndarray(
-            (2, self.height // 2, self.width // 2),
-            np.uint8,
-            _memory(self.chroma, self.chroma_stride * self.height // 2),
-            strides=(1, self.chroma_stride, 2),
-        )
-        half = (box[0] / 2, box[1] / 2, box[2] / 2, box[3] / 2)
-        u, v = (
-            preprocessing.resize(Image.fromarray(plane.copy()), half) - np.float32(128) for plane in pairs
-        )
-        luma = (small[..., 0] - np.float32(colours.black)) * np.float32(colours.gain)
-        shifts = colours.red_by_v * v, colours.green_by_u * u + colours.green_by_v * v, colours.blue_by_u * u
-        return np.stack([luma + shift + 0.5 for shift in shifts], 2).clip(0, 255).astype(np.uint8)
-
 
 def _whole(number: float) -> int:
     if number % 1:
         raise BadArgument(f"a frame's sizes and addresses must be whole numbers, not {number}")
     return int(number)
-
-
-def _memory(address: int, size: int) -> Any:
-    return (ctypes.c_ubyte * size).from_address(address)

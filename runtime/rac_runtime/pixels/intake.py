@@ -1,66 +1,56 @@
-"""From whatever a caller gives as images to batches for the scheduler."""
+"""Takes in whatever a caller gives as images, as a few plain kinds of item. It knows no model."""
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from copy import copy
-from functools import partial
-from itertools import chain, groupby, islice
-from typing import Any, TypeVar
+from itertools import islice
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from PIL import Image
 
 from rac_runtime.errors import BadArgument
 from rac_runtime.pixels.frames import Frame, format_named
-from rac_runtime.pixels.images import Pixels, Preprocessing, check_pixels
-from rac_runtime.pixels.interchange import frames_of, is_on_gpu, on_host
+from rac_runtime.pixels.images import ImageSource, Pixels, check_pixels
+from rac_runtime.pixels.interchange import frames_of, is_on_gpu, on_host, stream_handle
 
-Item = TypeVar("Item")
-Batch = Pixels | list[Frame]
-"""The model's input on the host, or frames on the GPU."""
+Element = TypeVar("Element")
+Item = ImageSource | Frame
+"""One image: a path, a PIL image, an RGB array on the host, or a frame on the host or the GPU."""
 _SINGLE = (str, bytes, bytearray, os.PathLike, Image.Image, Frame)
 
 
-def at_once(
-    images: Any, format: str | None, prepared: bool | None, preprocessing: Preprocessing
-) -> Pixels | None:
-    """The short way, for one host frame or an array that is the model's input already."""
-    if format is not None:
-        return None
-    if type(images) is Frame:
-        return (
-            None
-            if images.on_gpu or prepared not in (None, images.prepared)
-            else images.pixels(preprocessing)[None]
-        )
-    if (array := on_host(images)) is None:
-        return None
-    check_pixels(array, dimensions=(3, 4))
-    if array.shape[-3:] != preprocessing.shape or not (prepared or preprocessing.crop == 1):
-        return None
-    return array[None] if array.ndim == 3 else array
+class Series(NamedTuple):
+    """Items that are read only as they are asked for, so that few are held at once."""
+
+    items: Iterable[Item]
+    lasting: bool
+    """Whether each stays as it is once the next is read. An iterator may refill its one buffer."""
 
 
-def batches_of(
-    images: Any,
-    format: str | None,
-    stream: int | None,
-    prepared: bool | None,
-    preprocessing: Preprocessing,
-    size: int,
-) -> Iterator[Batch]:
-    """Frames on the GPU that come from an iterator run one by one, before it can refill its buffer."""
-    array, on_gpu = on_host(images), is_on_gpu(images)
-    if array is not None and format is None:
-        each = array if array.ndim == 4 else [array]
-    else:
-        each = [images] if array is not None or on_gpu or not _has_items(images) else images
-    items = chain.from_iterable(_items_in(image, format, stream, prepared) for image in each)
-    for stay_there, alike in groupby(items, lambda item: isinstance(item, Frame) and item.on_gpu):
-        if stay_there:
-            yield from batched(alike, size if isinstance(each, Sequence) else 1)
-        else:
-            yield from map(np.stack, batched(map(partial(_pixels, preprocessing, prepared), alike), size))
+def take_in(images: Any, format: str | None, stream: object) -> Pixels | Frame | Series:
+    """All the images of a call. An RGB array, as NHWC, and a lone host frame stay whole, to save a copy."""
+    if format is None and type(images) is Frame and not images.on_gpu:
+        return images
+    array = on_host(images)
+    if format is None and array is not None:
+        check_pixels(array, (3, 4))
+        return array[None] if array.ndim == 3 else array
+    each = images if array is None and _has_items(images) and not is_on_gpu(images) else [images]
+    handle = stream_handle(stream)
+    return Series(
+        (item for image in each for item in _items_in(image, format, handle)), isinstance(each, Sequence)
+    )
+
+
+def take_in_one(image: Any, format: str | None) -> Item:
+    """One image of a stream."""
+    items = _items_in(image, format, None)
+    if len(items) != 1:
+        raise BadArgument(f"each item of a stream must be one image, not {len(items)}")
+    if isinstance(items[0], Frame) and items[0].on_gpu:
+        raise BadArgument("this frame is on a GPU: choose the device cuda or jetson, and call classify")
+    return items[0]
 
 
 def is_a_stream(images: Any, format: str | None) -> bool:
@@ -69,15 +59,8 @@ def is_a_stream(images: Any, format: str | None) -> bool:
     return _has_items(images)
 
 
-def one_image(image: Any, format: str | None, prepared: bool | None, preprocessing: Preprocessing) -> Pixels:
-    items = _items_in(image, format, None, prepared)
-    if len(items) != 1:
-        raise BadArgument(f"each item of a stream must be one image, not {len(items)}")
-    return _pixels(preprocessing, prepared, items[0])
-
-
-def batched(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
-    remaining = iter(items)
+def batched(elements: Iterable[Element], size: int) -> Iterator[list[Element]]:
+    remaining = iter(elements)
     while batch := list(islice(remaining, size)):
         yield batch
 
@@ -86,25 +69,14 @@ def _has_items(images: object) -> bool:
     return isinstance(images, Iterable) and not isinstance(images, _SINGLE)
 
 
-def _items_in(image: Any, format: str | None, stream: int | None, prepared: bool | None) -> Sequence[Any]:
-    """Frames, or whatever `Preprocessing.prepare` takes."""
+def _items_in(image: Any, format: str | None, stream: int | None) -> Sequence[Item]:
     if isinstance(image, Frame):
         if format and format_named(format) is not image.format:
             raise BadArgument(f"this frame is not in {format}: a Frame takes its format when it is made")
         if stream is not None and image.on_gpu:
             image = copy(image)
             image.stream = stream
-        if prepared not in (None, image.prepared):
-            image = copy(image)
-            image.prepared = prepared
         return [image]
     if format or is_on_gpu(image):
-        return frames_of(image, format or "rgb", stream, prepared)
+        return frames_of(image, format or "rgb", stream)
     return [image if (array := on_host(image)) is None else array]
-
-
-def _pixels(preprocessing: Preprocessing, prepared: bool | None, item: Any) -> Pixels:
-    """A copy, since a camera may refill its buffer before the batch runs."""
-    if isinstance(item, Frame):
-        return item.pixels(preprocessing).copy()
-    return preprocessing.prepare(item, prepared)

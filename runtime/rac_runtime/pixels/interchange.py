@@ -60,9 +60,7 @@ def is_on_gpu(thing: Any) -> bool:
     return hasattr(thing, "__dlpack_device__") and thing.__dlpack_device__()[0] in _DLPACK_GPUS
 
 
-def frames_of(
-    array: Any, format: str, stream: int | None = None, prepared: bool | None = None
-) -> list[Frame]:
+def frames_of(array: Any, format: str, stream: int | None = None) -> list[Frame]:
     """One frame, or a batch. Grey has no channel axis, and NV12 half as many rows again, as in OpenCV."""
     step, _, colours = format_named(format)
     host = on_host(array)
@@ -87,7 +85,7 @@ def frames_of(
     if (step > 1 and channel != 1) or (width > 1 and pixel != step) or (rows > 1 and stride < width * step):
         if host is None:
             raise BadArgument("the rows of images on the GPU must be contiguous: copy this array first")
-        return frames_of(host.copy(), format, prepared=prepared)
+        return frames_of(host.copy(), format)
     return [
         Frame(
             layout.address + index * apart,
@@ -98,7 +96,7 @@ def frames_of(
             on_gpu=host is None,
             stream=layout.stream if stream is None else stream,
             owner=layout.owner,
-            prepared=prepared,
+            prepared=None,  # an array does not say
         )
         for index in range(count)
     ]

@@ -1,14 +1,13 @@
 """A plan on the GPU. Only images go up, and only verdicts come down."""
 
-from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rac_runtime.engines.base import EngineFactory
-from rac_runtime.errors import BadArgument, RacError, log
-from rac_runtime.execute.gpu.arrays import DeviceImages, Resizer, as_they_lie
+from rac_runtime.errors import RacError, log
+from rac_runtime.execute.gpu.arrays import DeviceImages
 from rac_runtime.execute.gpu.device import CudaDevice
 from rac_runtime.execute.gpu.graphs import Recorder
 from rac_runtime.execute.gpu.kernels import Kernels
@@ -17,8 +16,7 @@ from rac_runtime.execute.gpu.single import SinglePath
 from rac_runtime.execute.gpu.stages import Stages
 from rac_runtime.format.bundle import Bundle
 from rac_runtime.format.plan import Plan
-from rac_runtime.pixels.frames import Frame
-from rac_runtime.pixels.images import Pixels, Preprocessing
+from rac_runtime.pixels.images import Pixels
 
 SCHEDULES = ("conditional", "stages", "streams")
 """From the fastest: the whole plan as one graph, a graph for each stage, and no graphs."""
@@ -34,8 +32,7 @@ class GpuExecutor:
             raise RacError(f"the schedule must be one of {', '.join(SCHEDULES)}, not {schedule!r}")
         # A graph freezes shapes, so a batch is padded to the next of these sizes.
         batches = sorted({min(1 << power, max_batch) for power in range(max_batch.bit_length() + 1)})
-        self._resizer: Resizer | None = None
-        self._device = device = CudaDevice()
+        self.device = device = CudaDevice()
         try:
             with device:
                 self._stages = Stages(plan, device, batches)
@@ -43,11 +40,15 @@ class GpuExecutor:
                 kernels = Kernels(device, "rows")
                 self._single = SinglePath(self._stages, kernels)
                 self._pooled = PooledPath(self._stages, kernels)
-                self._written = device.event()
                 self.schedule = self._prepare_first_of([schedule] if schedule else list(SCHEDULES))
         except BaseException:
             self.close()
             raise
+
+    @property
+    def stream(self) -> int:
+        """Images on the GPU are read after the work that is queued here."""
+        return self._stages.main
 
     def _prepare_first_of(self, schedules: list[str]) -> str:
         """Only trying shows what a driver and an engine allow in a graph."""
@@ -57,8 +58,8 @@ class GpuExecutor:
                 raise RacError("this engine's work cannot be recorded in a CUDA graph")
             if schedule == "conditional":
                 # A capture that fails inside a branch damages the graph around it, so a plain one goes first.
-                self._single.prepare(Recorder(self._device, conditional=False))
-            recorder = None if schedule == "streams" else Recorder(self._device, schedule == "conditional")
+                self._single.prepare(Recorder(self.device, conditional=False))
+            recorder = None if schedule == "streams" else Recorder(self.device, schedule == "conditional")
             self._single.prepare(recorder)
             self._pooled.prepare(recorder)
         except RacError as error:
@@ -72,71 +73,36 @@ class GpuExecutor:
         return schedule
 
     def set_threshold(self, name: str, value: float) -> None:
-        with self._device as device:
+        with self.device as device:
             word = int(np.float32(value).view(np.uint32))
             device.write_word(self._stages.addresses[name], word, self._stages.main)
 
-    def prepared(self, frames: Sequence[Frame], preprocessing: Preprocessing) -> Iterator[DeviceImages]:
-        """The frames as the model's input, after whatever writes them. Run each before taking the next."""
-        main, most, images = self._stages.main, max(self._stages.batches), as_they_lie(frames, preprocessing)
-        with self._device as device:
-            for frame in frames[:: max(1, len(frames) - 1)] if images else frames:
-                self._check_readable(frame)
-            for stream in {frame.stream for frame in frames}:
-                device.record(self._written, stream)
-                device.wait(main, self._written)
-        if images:
-            yield images
-            return
-        for start in range(0, len(frames), most):
-            with self._device as device:
-                self._resizer = self._resizer or Resizer(device, main, preprocessing, most)
-                images = self._resizer.resized(frames[start : start + most])
-            yield images
-
-    def _check_readable(self, frame: Frame) -> None:
-        """A kernel that read outside its memory would spoil the context for the whole program."""
-        device, addresses = self._device, [frame.address, frame.address + frame.span - 1]
-        if frame.format.colours:
-            last = frame.chroma + frame.chroma_stride * (frame.height // 2 - 1) + frame.width - 1
-            addresses += [frame.chroma, last]
-        attribute = device.driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_CONTEXT
-        for address in addresses:
-            status, owner = device.driver.cuPointerGetAttribute(attribute, address)
-            if status:
-                raise BadArgument(f"this frame reaches {address:#x}, which is not CUDA's memory")
-            if int(owner) not in (0, int(device.context)):  # memory from a pool has no context
-                raise BadArgument(
-                    "the images are not in the first GPU's primary context: "
-                    "with PyCUDA, import pycuda.autoprimaryctx in place of pycuda.autoinit"
-                )
-
     def run_one(self, image: Pixels | DeviceImages) -> tuple[list[float], int]:
-        with self._device:
+        with self.device:
             return self._single.run(image)
 
     def start(self, stage: int, count: int, images: Pixels | DeviceImages | None) -> None:
-        with self._device:
+        with self.device:
             self._pooled.start(stage, count, images)
 
     def finish(self) -> NDArray[np.float32]:
-        with self._device:
+        with self.device:
             return self._pooled.finish()
 
     def rehearse(self, stage: int, images: Pixels) -> None:
-        with self._device:
+        with self.device:
             if not stage:
                 self._pooled.load(images)
             self._pooled.rehearse(stage, len(images))
 
     def reset(self) -> None:
-        with self._device as device:
+        with self.device as device:
             device.drain()
             self._pooled.reset()
 
     def close(self) -> None:
         if hasattr(self, "_stages"):
-            with self._device as device:
+            with self.device as device:
                 device.drain()
                 self._stages.unload()  # engines go before the streams and memory that they use
-        self._device.close()
+        self.device.close()

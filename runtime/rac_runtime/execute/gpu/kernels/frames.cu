@@ -1,4 +1,4 @@
-// Crops, resizes and converts frames as `Frame.pixels` does on the host, which the tests compare it with.
+// Crops, resizes and converts frames as `prepare_one` does on the host, which the tests compare it with.
 
 typedef unsigned long long u64;
 
