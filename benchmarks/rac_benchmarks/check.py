@@ -13,6 +13,7 @@ from rac_export.convert.tensorrt_build import installed_library, too_old
 from rac_export.export import export
 from rac_runtime import Classifier, RacError
 from rac_runtime.commands.base import PATH, choice, command
+from rac_runtime.engines import ENGINES, runs_on
 from rac_runtime.engines.onnxruntime import CUDA
 from rac_runtime.errors import printable, require, summary
 from rac_runtime.execute.gpu.device import CudaDevice, is_jetson
@@ -94,12 +95,9 @@ def main(bundle: Path, device: str | None) -> None:
             findings.say("FAILED", str(error))
     for engine in cpu_engines:
         findings.engine(bundle, engine)
-    usable = {
-        "trt": installed_library(),
-        "onnx": CUDA in providers,
-        "torch": stored.manifest.engine == "torch",
-    }
-    gpu_engines = [name for name, present in usable.items() if gpu and present]
+    # A bundle has parts for any other engine only if it was exported for that one.
+    usable = {stored.manifest.engine: True, "trt": bool(installed_library()), "onnx": CUDA in providers}
+    gpu_engines = [name for name in ENGINES if gpu and runs_on(name, "gpu") and usable.get(name)]
     with tempfile.TemporaryDirectory(prefix="rac-check-") as scratch:
         for engine in gpu_engines:
             findings.gpu_engine(bundle, engine, Path(scratch))

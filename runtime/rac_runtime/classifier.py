@@ -35,7 +35,7 @@ _LIVE_FRAMES_AHEAD = 2
 class Classifier:
     """Classifies images with a bundle. Any thread may call it; they take turns on the engines.
 
-    `device` is "cpu", "cuda" or "jetson". `engine` is "onnx", "openvino", "trt" or "torch"; by default
+    `device` is "cpu", "cuda" or "jetson". `engine` is one of `rac_runtime.engines.ENGINES`; by default
     the one that the bundle was exported for, or "onnx" on the other kind of device. `threads` defaults to
     one per core. Inputs longer than `max_batch` run in pieces. `point` names an operating point, and
     `thresholds` changes single values of it. `whole` runs the unsplit model, for comparison: at the bundle's

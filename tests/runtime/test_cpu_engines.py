@@ -33,6 +33,21 @@ def test_a_part_that_openvino_cannot_read_is_named(bundle_copy):
         Classifier(bundle_copy, "cuda", engine="openvino")
 
 
+def test_another_project_s_engine_arrives_through_the_entry_point(
+    bundle, images, expected, tmp_path, monkeypatch
+):
+    (metadata := tmp_path / "theirs-1.dist-info").mkdir()
+    (metadata / "METADATA").write_text("Name: theirs\nVersion: 1\n")
+    (metadata / "entry_points.txt").write_text(
+        "[rac_edge.engines]\ntheirs = rac_runtime.engines.onnxruntime:onnx_engine\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    with Classifier(bundle, engine="theirs") as classifier:
+        assert classifier.classify(images).same_decision(expected).mean() >= 0.999
+    with pytest.raises(RacError, match=r"choose from .*theirs"):
+        Classifier(bundle, engine="magic")
+
+
 @pytest.mark.parametrize("engine", ["onnx", pytest.param("openvino", marks=needs_openvino)])
 def test_no_engine_starts_its_telemetry(bundle, tmp_path, engine):
     """Each one stores an identifier in the home folder before it sends anything."""

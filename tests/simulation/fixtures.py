@@ -4,6 +4,7 @@ import ctypes
 import shutil
 import subprocess
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -36,7 +37,8 @@ class Simulation:
         driver.ran, driver.scratch = [], {}
         try:
             with pytest.MonkeyPatch.context() as patch:
-                patch.setitem(engines._BUILT_IN, "simulated", lambda *given: QueuedEngine(driver, *given))
+                simulated = engines.KnownEngine(partial(QueuedEngine, driver), ("gpu",), "onnxruntime")
+                patch.setitem(engines.KNOWN_ENGINES, "simulated", simulated)
                 patch.setattr(compiler, "machine_code", generated.noted(compiler.machine_code))
                 yield driver
         finally:

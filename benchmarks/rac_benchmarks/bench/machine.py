@@ -10,12 +10,12 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from rac_benchmarks.bench.energy import NoSensor, nvml_gpu, text_of
+from rac_runtime.engines import CPU_ENGINES, KNOWN_ENGINES
 from rac_runtime.execute.gpu.device import CudaDevice, is_jetson
 
 _PACKAGES = re.compile(
     r"rac.edge|numpy|onnxruntime(.gpu)?|openvino|tensorrt(.rtx)?|cuda.(bindings|python)|pycuda|torch", re.I
 )
-_CPU_PACKAGES = {"onnx": "onnxruntime", "openvino": "openvino"}
 _JETPACK_OF_L4T = {32: "4", 35: "5", 36: "6", 38: "7", 39: "7"}
 _GPU_CLOCKS = ("gpu-gpc-0", "*.gpu", "*.ga10b", "*.gv11b")
 
@@ -40,7 +40,7 @@ def describe_machine(device: str) -> dict[str, str]:
 
 
 def installed_cpu_engines() -> list[str]:
-    return [name for name, package in _CPU_PACKAGES.items() if find_spec(package)]
+    return [name for name in CPU_ENGINES if find_spec(KNOWN_ENGINES[name].package)]
 
 
 def installed_versions() -> dict[str, str]:

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import click
 from PIL import Image
 
+from rac_runtime.engines import ENGINES
 from rac_runtime.errors import RacError, log, missing_package, printable
 from rac_runtime.execute.gpu.executor import SCHEDULES
 
@@ -115,7 +116,7 @@ def runtime_options(callback: Callback) -> Callback:
     """The options of every command that opens a bundle."""
     options = [
         click.option("--device", type=choice("cpu", "cuda", "jetson"), default="cpu"),
-        click.option("--engine", help="onnx, openvino, trt or torch.  [default: as exported, or onnx]"),
+        click.option("--engine", help=f"One of {', '.join(ENGINES)}.  [default: as exported, or onnx]"),
         click.option(
             "--schedule", type=choice(*SCHEDULES), help="On a GPU.  [default: the first that works]"
         ),

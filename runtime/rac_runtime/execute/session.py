@@ -10,7 +10,7 @@ from typing import Literal
 
 import numpy as np
 
-from rac_runtime.engines import CPU_ENGINES, engine_named
+from rac_runtime.engines import CPU_ENGINES, engine_named, runs_on
 from rac_runtime.errors import BadArgument, RacError, log
 from rac_runtime.execute.counters import calibrated_shares
 from rac_runtime.execute.cpu import CpuExecutor
@@ -116,7 +116,7 @@ class Session:
         if options.device == "jetson" and not is_jetson():
             raise RacError("this machine is not a Jetson: choose the device cuda or cpu")
         engine, on_cpu = engine_named(self.engine), options.device == "cpu"
-        if self.engine == ("trt" if on_cpu else "openvino"):
+        if not runs_on(self.engine, "cpu" if on_cpu else "gpu"):
             need = "a GPU: choose the device cuda or jetson" if on_cpu else "the device cpu"
             raise RacError(f"the {self.engine} engine needs {need}")
         if self.precision == ("fp16" if on_cpu else "int8") and self.engine != "trt":
