@@ -89,27 +89,40 @@ def choice(*names: str) -> Any:
     return click.Choice(names, case_sensitive=False)
 
 
+class _Numbers(click.ParamType):  # type: ignore[type-arg]  # click 8.1's is not generic
+    name = "n,n,..."
+
+    def __init__(self, kind: type[int] | type[float]) -> None:
+        self._kind = kind
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if not isinstance(value, str):
+            return value
+        try:
+            return tuple(map(self._kind, re.split(r"[\s,;xX]+", value.strip("()[],; "))))
+        except ValueError:
+            self.fail(f"{value!r} is not a list of {self._kind.__name__}s separated by commas", param, ctx)
+
+
+class _ImageSize(_Numbers):
+    name = "size"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        sides = super().convert(value, param, ctx)
+        if re.fullmatch(r"\d,\d{3}", str(value).strip()):
+            advice = f"write {value.replace(',', '')}, or HEIGHTxWIDTH"
+            self.fail(f"the comma in {value!r} is ambiguous: {advice}", param, ctx)
+        if len(sides) > 2:
+            self.fail(f"{value!r} is neither SIDE nor HEIGHTxWIDTH", param, ctx)
+        return sides[0], sides[-1]
+
+
 def numbers(kind: type[int] | type[float]) -> Callable[[str], tuple[Any, ...]]:
     """An option type for lists as people type them: `7,8`, `7 8`, `[7, 8]` or `224x160`."""
-
-    def numbers(text: str) -> tuple[Any, ...]:
-        try:
-            return tuple(kind(word) for word in re.split(r"[\s,;xX]+", text.strip("()[],; ")))
-        except ValueError:
-            raise ValueError(f"{text!r} is not a list of {kind.__name__}s separated by commas") from None
-
-    return numbers
+    return _Numbers(kind)
 
 
-def image_size(text: str) -> tuple[int, int]:
-    sides = numbers(int)(text)
-    if re.fullmatch(r"\d,\d{3}", text.strip()):
-        raise ValueError(
-            f"the comma in {text!r} is ambiguous: write {text.replace(',', '')}, or HEIGHTxWIDTH"
-        )
-    if len(sides) > 2:
-        raise ValueError(f"{text!r} is neither SIDE nor HEIGHTxWIDTH")
-    return sides[0], sides[-1]
+image_size = _ImageSize(int)
 
 
 def runtime_options(callback: Callback) -> Callback:
