@@ -18,7 +18,7 @@ BUNDLE = STORED / "version4" / "bundle"
 CAPPED = """
 import resource, signal, sys
 import bs4, onnxruntime
-from rac_benchmarks.cli import main as bench
+from rac_benchmarks.bench.cli import main as bench
 from rac_runtime.cli import main as run
 used = int(open("/proc/self/statm").read().split()[5]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_DATA, (used + (256 << 20),) * 2)
