@@ -5,10 +5,11 @@ from typing import Any
 
 import click
 
-from rac_export.export import ENGINES, PRECISIONS, export
+from rac_export.export import PRECISIONS, export
 from rac_runtime.commands.base import PATH, choice, command
 from rac_runtime.commands.quantities import megabytes
 from rac_runtime.commands.table_options import table_options
+from rac_runtime.engines import ENGINES
 from rac_runtime.format.bundle import DEFAULT_BATCH, MAX_BATCH
 
 

@@ -11,7 +11,7 @@ from rac_export.checks.reference import IMAGE_COUNT, Reference, made_up_referenc
 from rac_export.checks.verifier import describe, verify
 from rac_export.convert.tensorrt_build import EngineBuilder
 from rac_runtime import RacError
-from rac_runtime.engines import CPU_ENGINES
+from rac_runtime.engines import CPU_ENGINES, ENGINES
 from rac_runtime.errors import log, require
 from rac_runtime.execute.gpu.device import CudaDevice
 from rac_runtime.format.bundle import (
@@ -30,7 +30,6 @@ from rac_runtime.report.summary import recheck_table
 if TYPE_CHECKING:
     from rac_calibration.run import Run
 
-ENGINES = ("onnx", "openvino", "trt", "torch")
 PRECISIONS: tuple[Precision, ...] = get_args(Precision)
 _TIMING_CACHE = "timing.cache"
 Folder = str | os.PathLike[str]

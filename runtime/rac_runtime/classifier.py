@@ -94,8 +94,11 @@ class Classifier:
 
     @property
     def points(self) -> dict[str, OperatingPoint]:
-        """The calibrated settings by name, from the fastest to the most careful."""
-        return dict(self._session.plan.points)
+        """The calibrated settings by name, from the fastest to the most careful.
+
+        None is certified on an engine that the bundle's certificate does not name.
+        """
+        return dict(self._session.points)
 
     def classify(
         self,

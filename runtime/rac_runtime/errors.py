@@ -10,6 +10,7 @@ _TOOLKIT = "install rac-edge with the [cpu] or [gpu] extra"
 _REMEDIES = {
     "torch": _TOOLKIT,
     "onnx": _TOOLKIT,
+    "onnx_ir": _TOOLKIT,
     "onnxscript": _TOOLKIT,
     "safetensors": _TOOLKIT,
     "scipy": "install rac-edge with the [cpu], [gpu] or a [jetpack] extra, or install scipy",

@@ -22,7 +22,7 @@ from rac_runtime.engines.onnxruntime import OnnxRuntimeEngine
 from rac_runtime.quality import measure
 from rac_training.models.weights import load_weights, read_record
 from tests.models import SmallNet
-from tests.support import contents, error_of, labelled_files, succeeds
+from tests.support import STORED, contents, error_of, labelled_files, succeeds
 
 
 @pytest.fixture(scope="module")
@@ -103,10 +103,10 @@ def test_confidence_is_the_chance_of_being_right_at_every_exit(auto):
         assert result.confidence[rows].mean() == pytest.approx(right, abs=max(0.1, chance))
 
 
-def test_the_commands_take_a_point(auto_bundle, bundle, data):
+def test_the_commands_take_a_point(bundle, data):
     def exits(point):
         lines = succeeds(
-            run_command, auto_bundle, data / "test", "--json", "--point", point
+            run_command, STORED / "version4" / "bundle", data / "test", "--json", "--point", point
         ).stdout.splitlines()
         return sum(json.loads(line)["exit"] for line in lines)
 

@@ -18,6 +18,7 @@ from rac_export.convert.fusing.lowering import lowered
 from rac_export.convert.fusing.source import kernel_source
 from rac_runtime import Preprocessing
 from rac_runtime.format.plan import IMAGES, TensorSpec
+from rac_runtime.format.verdicts import ACTION, CONFIDENCE, LABEL
 from rac_training.models.normalise import Normalise
 from tests.simulation.generated import on_host
 from tests.simulation.pytorch import with_cudnn_s_operations
@@ -33,7 +34,18 @@ def run_on_host(graph, inputs, warp=1):
     return output
 
 
-def gate_graph(kind, classes):
+class Reading(nn.Module):
+    """Something else than a gate's packed verdict."""
+
+    def __init__(self, gate, read):
+        super().__init__()
+        self.gate, self.read = gate, read
+
+    def forward(self, *inputs):
+        return self.read(self.gate.judge(*inputs), *inputs)
+
+
+def gate_graph(kind, classes, read=None):
     def last(sources):
         return LastGate(OpenFusion(Fusion(torch.linspace(0.4, 0.9, sources)), -1.0), care)
 
@@ -47,6 +59,7 @@ def gate_graph(kind, classes):
         "softmax": (SoftmaxGate(0.8), [classes], 0),
     }[kind]
     inputs = {f"source{i}": TensorSpec((width,)) for i, width in enumerate(widths)}
+    gate = Reading(gate, read) if read else gate
     return capture(gate, inputs | dict.fromkeys(f"threshold{i}" for i in range(thresholds)), ["verdict"])
 
 
@@ -61,7 +74,10 @@ def inputs_for(graph, rows, thresholds):
     return [*scores, *(torch.tensor([t]) for t in thresholds)][: len(graph.structure.inputs)]
 
 
-@pytest.fixture(scope="module", params=["exit", "shortcut", "early", "final", "argmax", "softmax"])
+KINDS = ["exit", "shortcut", "early", "final", "argmax", "softmax"]
+
+
+@pytest.fixture(scope="module", params=KINDS)
 def gate(request):
     return gate_graph(request.param, 3)
 
@@ -72,6 +88,27 @@ def test_each_gate_s_kernel_gives_its_verdicts(gate, seed, thresholds):
     torch.manual_seed(seed)
     inputs = inputs_for(gate, 100, thresholds)
     torch.testing.assert_close(run_on_host(gate, inputs), gate(*inputs)[0], atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_gate_s_probabilities_make_a_part_of_their_own(kind):
+    torch.manual_seed(0)
+    graph = gate_graph(kind, 3, lambda verdict, *_: verdict.probabilities)
+    inputs = [x[5:] if x.ndim == 2 else x for x in inputs_for(graph, 100, [0.9, 0.5, 0.0])]
+    probabilities, (verdicts,) = run_on_host(graph, inputs), gate_graph(kind, 3)(*inputs)
+    torch.testing.assert_close(probabilities.sum(1), torch.ones(95))
+    of_label = probabilities.gather(1, verdicts[:, LABEL, None].long())[:, 0]
+    assert (verdicts[:, CONFIDENCE] <= of_label + 1e-5).all()
+    assert (verdicts[:, CONFIDENCE] / of_label).nanmedian() > 0.9
+
+
+def test_one_more_condition_for_leaving_stays_in_the_gate_s_kernel():
+    torch.manual_seed(0)
+    graph = gate_graph("exit", 3, lambda verdict, scores, *_: verdict.only_where(scores[:, 0] > 0).packed())
+    inputs = [x[5:] if x.ndim == 2 else x for x in inputs_for(graph, 100, [0.5, 0.0])]
+    plain, allowed = gate_graph("exit", 3)(*inputs)[0][:, ACTION], inputs[0][:, 0] > 0
+    assert plain[~allowed].any()
+    assert torch.equal(run_on_host(graph, inputs)[:, ACTION], plain * allowed)
 
 
 def test_a_warp_s_threads_share_the_reductions():

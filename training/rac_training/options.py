@@ -22,7 +22,7 @@ def colour(text: str) -> tuple[int, ...]:
     """`black`, `#808080`, `128,128,128`, or `128` for a grey."""
     try:
         levels = numbers(int)(text) if text.strip("[( ")[:1].isdigit() else ImageColor.getrgb(text.strip())
-    except ValueError:
+    except (ValueError, click.BadParameter):
         raise ValueError(f"{text!r} is not a colour such as black, '#808080' or 128,128,128") from None
     return levels * 3 if len(levels) == 1 else levels
 

@@ -76,6 +76,12 @@ class Session:
                 for scheduler in self.schedulers
                 if isinstance(gpu := scheduler.executor, GpuExecutor)
             }
+            self.points = {} if whole else manifest.points_on(self.engine, on_gpu=options.device != "cpu")
+            if self.points != plan.points:
+                where = (
+                    f"holds for {manifest.certificate}" if manifest.certificate else "lapsed with its engines"
+                )
+                log.warning("This bundle is not certified here: its certificate %s", where)
             self.thresholds: dict[str, float] = {}
             self.set(initial)
             self._release = weakref.finalize(self, opened.pop_all().close)
