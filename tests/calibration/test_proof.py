@@ -22,7 +22,7 @@ LIMIT = 0.02
 
 
 def ladder(by_agreement=False):
-    return Ladder(tuple(Rung(delta, 1.0, by_agreement) for delta in DELTAS), DELTAS[0], (), (0.1, 1.1))
+    return Ladder(tuple(Rung(delta, 1.0, by_agreement) for delta in DELTAS), DELTAS[2], (), (0.1, 1.1))
 
 
 def drawn(seed, images, lost, gained=0.0, unlabelled=0, exact=True, wrong=0.1, lucky=0):

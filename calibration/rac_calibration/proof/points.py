@@ -161,12 +161,15 @@ class Proof:
         return (self._as_calibrated(rung) or cutoffs) if cutoffs.shortfall else cutoffs
 
     def _share_of_risk(self, rung: Rung) -> float:
-        """Which rung is taken depends on these same images, so all that might be share the risk."""
-        even = RISK / (len(self._ladder.rungs) + 1)
-        if self._max_error is None or not self._ladder.rungs:
-            return even
-        # Unlike a budget, an error limit can fail outright, so the rungs to fall back on get half the risk.
-        return even / 2 + RISK / 4 * self._is_careful(rung)
+        """Which rung is taken depends on these same images, so all that might be share the risk.
+
+        Those slower than the careful one are rarely taken, so they give it and the model alone a third each.
+        """
+        rungs, careful = self._ladder.rungs, self._ladder.careful_delta
+        even = RISK / (len(rungs) + 1)
+        if self._is_careful(rung):
+            return even * (1 + sum(other.delta > careful for other in rungs) / 3)
+        return even / 3 if rung.delta > careful else even
 
     def _as_calibrated(self, rung: Rung) -> Cutoffs | None:
         """Calibration's cutoff, where these images are too few to improve on it and show no harm."""
