@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import cache
@@ -10,17 +10,16 @@ from typing import Literal
 
 import numpy as np
 
-from rac_runtime.engines import CPU_ENGINES, engine_named
+from rac_runtime.engines import CPU_ENGINES, engine_named, runs_on
 from rac_runtime.errors import BadArgument, RacError, log
 from rac_runtime.execute.counters import calibrated_shares
 from rac_runtime.execute.cpu import CpuExecutor
 from rac_runtime.execute.gpu.device import is_jetson
 from rac_runtime.execute.gpu.executor import GpuExecutor
+from rac_runtime.execute.gpu.preparation import GpuPreparer
 from rac_runtime.execute.scheduler import Executor, Scheduler
 from rac_runtime.format.bundle import DEFAULT_BATCH, MAX_BATCH, Bundle
 from rac_runtime.format.plan import IMAGES, Plan
-from rac_runtime.format.verdicts import Result
-from rac_runtime.pixels.frames import Frame
 
 # Survivors pool within a group of images, which is also all that is held decoded at once.
 _BATCHES_PER_GROUP = 16
@@ -72,10 +71,35 @@ class Session:
                     Scheduler(own, opened.enter_context(closing(executor)), self.max_batch, len(plan.stages))
                     for own, executor in zip(plans, self._executors(stored, plans, options), strict=True)
                 ]
+            self._gpu_preparers = {
+                scheduler: GpuPreparer(gpu.device, gpu.stream, self.preprocessing, self.max_batch)
+                for scheduler in self.schedulers
+                if isinstance(gpu := scheduler.executor, GpuExecutor)
+            }
+            self.points = {} if whole else manifest.points_on(self.engine, on_gpu=options.device != "cpu")
+            if self.points != plan.points:
+                where = (
+                    f"holds for {manifest.certificate}" if manifest.certificate else "lapsed with its engines"
+                )
+                log.warning("This bundle is not certified here: its certificate %s", where)
             self.thresholds: dict[str, float] = {}
             self.set(initial)
-            self.close = weakref.finalize(self, opened.pop_all().close)
-            self.close.atexit = False  # that takes the classifier's lock
+            self._release = weakref.finalize(self, opened.pop_all().close)
+            self._release.atexit = False  # that takes the classifier's lock
+        self.closed = False
+
+    def close(self) -> None:
+        self.closed = True
+        self._release()
+
+    @property
+    def gpu_preparer(self) -> GpuPreparer:
+        """The one whose batches `scheduler` can read."""
+        if not self._gpu_preparers:
+            raise BadArgument(
+                "these images are on a GPU: choose the device cuda or jetson, or copy them to the host"
+            )
+        return self._gpu_preparers[self.scheduler]
 
     def _batch_size(self, bundle: Bundle, asked: int | None) -> int:
         build = bundle.manifest.tensorrt
@@ -98,7 +122,7 @@ class Session:
         if options.device == "jetson" and not is_jetson():
             raise RacError("this machine is not a Jetson: choose the device cuda or cpu")
         engine, on_cpu = engine_named(self.engine), options.device == "cpu"
-        if self.engine == ("trt" if on_cpu else "openvino"):
+        if not runs_on(self.engine, "cpu" if on_cpu else "gpu"):
             need = "a GPU: choose the device cuda or jetson" if on_cpu else "the device cpu"
             raise RacError(f"the {self.engine} engine needs {need}")
         if self.precision == ("fp16" if on_cpu else "int8") and self.engine != "trt":
@@ -140,16 +164,6 @@ class Session:
         self.scheduler = self.schedulers[-1 if self.plan.takes_shortcut(self.thresholds) else 0]
         split = self.plan is self._manifest.plan
         self.expected = calibrated_shares(self._manifest, self.thresholds) if split else None
-
-    def run_on_gpu(self, frames: Sequence[Frame]) -> Result:
-        executor = self.scheduler.executor
-        if not isinstance(executor, GpuExecutor):
-            raise BadArgument(
-                "these images are on a GPU: choose the device cuda or jetson, or copy them to the host"
-            )
-        return Result.join(
-            [self.scheduler.run(images) for images in executor.prepared(frames, self.preprocessing)]
-        )
 
     def warm_up(self) -> None:
         """Engines compile and allocate on their first image, which a live program should not wait for."""
