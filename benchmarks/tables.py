@@ -29,7 +29,13 @@ def _ms(milliseconds: float) -> str:
 
 
 def headline(results: Results) -> Rows:
-    yield ["model, images", "FP32 speed-up", "INT8 speed-up", "accuracy: model, FP32 bundle, INT8 bundle", "no decision"]
+    yield [
+        "model, images",
+        "FP32 speed-up",
+        "INT8 speed-up",
+        "accuracy: model, FP32 bundle, INT8 bundle",
+        "no decision",
+    ]
     for title, figures in results.items():
         points = [figures[precision]["points"]["balanced"] for precision in _PRECISIONS]
         accuracies = [points[0]["whole_accuracy"], *(point["quality"]["accuracy"] for point in points)]

@@ -10,7 +10,7 @@ from rac_benchmarks.bench import measure as bench
 from rac_benchmarks.bench.cli import main
 from rac_calibration.cli import main as calibrate
 from rac_calibration.run import Run
-from tests.support import STORED, cells, succeeds
+from tests.support import STORED, cells, rewrite, succeeds
 
 
 def read(path):
@@ -51,8 +51,13 @@ def test_a_run_outlives_its_page_and_a_new_search_gets_a_new_one(auto_folder, tm
 
 def test_rac_bench_s_page_times_each_point(auto_bundle, data, tmp_path, monkeypatch):
     monkeypatch.setattr(bench, "installed_cpu_engines", lambda: ["onnx"])
+    # The front beats this weak trunk, so calibration's three points are the same.
+    bundle = shutil.copytree(auto_bundle, tmp_path / "bundle")
+    manifest = json.loads((bundle / "manifest.json").read_text())
+    manifest["plan"]["points"]["careful"]["thresholds"]["delta"] = 0.95
+    rewrite(bundle, "manifest.json", json.dumps(manifest).encode())
     files = ["--report", tmp_path / "page.html", "--json", tmp_path / "out.json"]
-    succeeds(main, auto_bundle, "--data", data / "test", "--limit", 300, "--point", "careful", *files)
+    succeeds(main, bundle, "--data", data / "test", "--limit", 300, "--point", "careful", *files)
     page, report = read(tmp_path / "page.html"), json.loads((tmp_path / "out.json").read_text())
     points = {name: rest for name, *rest in cells(page, "#trade-off")}
     assert points.keys() == {"fast", "balanced", "careful"} and points["fast"] != points["careful"]

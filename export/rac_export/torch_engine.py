@@ -17,6 +17,7 @@ from rac_runtime import RacError
 from rac_runtime.engines.base import Buffer, Compile, Launch, Placement, array_at
 from rac_runtime.format.bundle import Bundle, part_file
 from rac_runtime.format.plan import Part
+from rac_training.loop import check_device
 
 Step = Callable[[dict[str, Tensor], int], None]
 """Reads values by name and adds its own, for a batch of that size. A part's outputs are filled in place."""
@@ -44,8 +45,7 @@ class OnGpu:
     device = "cuda:0"
 
     def __init__(self, stream: int) -> None:
-        if not torch.cuda.is_available():
-            raise RacError("no CUDA GPU is available to PyTorch")
+        check_device("cuda")
         torch.cuda.init()
         self._stream = torch.cuda.ExternalStream(stream, device=0)
         # A graph goes on using what was allocated while it was recorded, so nothing else may be given that.

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from rac_calibration.proof.outcomes import Outcomes
+from rac_calibration.proof.points import ALONE
 from rac_calibration.proof.recheck import rechecked
 from rac_runtime import RacError, Result
 from rac_runtime.format.bundle import Bundle
@@ -19,7 +20,7 @@ from tests.support import STORED
 DELTA = 0.6
 
 
-def calibrated(exit_costs=(0.2, 1.1), **asked):
+def calibrated(exit_costs=(0.2, 1.1), alone_cost=1.0, **asked):
     stored = Bundle(STORED / "version2" / "bundle").manifest
     record = stored.calibration
     rungs = tuple(rung for rung in record.ladder.rungs if rung.delta >= DELTA)
@@ -27,7 +28,7 @@ def calibrated(exit_costs=(0.2, 1.1), **asked):
         record,
         guarantees=with_fields(record.guarantees, **{"max_accuracy_drop": 0.5} | asked),
         no_decision_budget=5.0,
-        ladder=replace(record.ladder, rungs=rungs, bold=(), exit_costs=exit_costs),
+        ladder=replace(record.ladder, rungs=rungs, bold=(), exit_costs=exit_costs, alone_cost=alone_cost),
     )
     plan = replace(stored.plan, points={"balanced": OperatingPoint(rungs[-1].thresholds(), True)})
     return replace(stored, plan=plan, calibration=record)
@@ -71,6 +72,32 @@ def test_thresholds_tighten_until_the_proof_holds_and_a_later_recheck_starts_afr
 def test_a_default_that_no_longer_pays_gives_way_to_the_model_alone():
     point = point_of(recheck(4000, calibrated((0.2, 1.3)), lost_below=0.8))
     assert (point.certified, point.thresholds["delta"], point.thresholds["overrule"]) == (True, 1, 1)
+
+
+def test_a_plan_with_no_shortcut_is_never_certified_as_slower_than_the_model(caplog):
+    assert Bundle(STORED / "version2" / "bundle").manifest.calibration.ladder.alone_cost > 1
+    manifest = calibrated((0.4, 1.3), alone_cost=1.3)
+    point = point_of(recheck(4000, manifest, exact=True))
+    assert (point.certified, point.thresholds["delta"]) == (True, DELTA)
+    assert not point_of(recheck(4000, manifest, lost_below=0.95)).certified
+    assert "rac-calibrate --from" in caplog.text
+
+
+def test_too_few_images_for_the_budget_leave_a_narrow_point_as_it_was_but_uncertified():
+    manifest = calibrated(max_accuracy_drop=2)
+    point = OperatingPoint(point_of(manifest).thresholds | {"abstain": 0.998}, True)
+    record = replace(manifest.calibration, no_decision_budget=1.0, as_calibrated={"balanced": point})
+    assert point_of(recheck(500, replace(manifest, calibration=record))) == replace(point, certified=False)
+
+
+def test_a_point_that_was_never_proven_does_not_inherit_a_certificate():
+    manifest = calibrated(max_error=1.0)
+    unproven = OperatingPoint(ALONE.thresholds(0.999), False)
+    record = replace(
+        manifest.calibration, as_calibrated={"balanced": point_of(manifest), "careful": unproven}
+    )
+    points = recheck(30, replace(manifest, calibration=record), exact=True).plan.points
+    assert points["balanced"].certified and points["careful"].thresholds != unproven.thresholds
 
 
 @settings(max_examples=15)

@@ -157,8 +157,10 @@ def test_a_reversed_one_output_model_is_given_the_class_order_though_it_is_weak(
 
 
 def test_classes_are_found_among_spare_outputs():
-    message = advice_on_tints(lambda x: torch.cat([x[:, 0, 0, :1] - 9, x[:, 0, 0, :3]], 1), noise=1)
-    assert "100% with --classes _,a,b,c" in message
+    def scores(x):
+        return torch.cat([x[:, 0, 0, :1] - 9, x[:, 0, 0, :3], x[:, 0, 0, :2] - 9], 1)
+
+    assert "100% with --classes _,a,b,c" in advice_on_tints(scores, noise=1)
 
 
 def test_a_model_that_always_names_the_commonest_class_is_stopped():

@@ -71,7 +71,9 @@ class Subject:
             policies = self._trained_together(policy)
             with resumable(self.work / f"{next(iter(policies))}.resume") as workspace:
                 for name, each in policies.items():
-                    calibrate_inputs(self.inputs, each, workspace).save(self.work / f"{name}-run")
+                    calibrate_inputs(self.inputs, each, workspace, self._device).save(
+                        self.work / f"{name}-run"
+                    )
         return path
 
     def bundle(self, policy: str) -> Path:

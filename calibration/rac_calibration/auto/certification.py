@@ -93,7 +93,8 @@ class Certification:
             unproven = ", or cannot be proven to keep to --max-error" * (self._asked.max_error is not None)
             return f"The default is slow: faster settings {causes}{unproven}"
         alone = delta == 1
-        advice = ". Until then the default runs the model alone, and the fast point is uncertified" * alone
+        fast = ", and the fast point is uncertified" * (self.points["fast"] != self.points[DEFAULT_POINT])
+        advice = f". Until then the default runs the model alone{fast}" * alone
         return (
             f"{len(self._pool.labels)} validation images certify {'no useful' if alone else 'only cautious'} "
             f"early exits at an accuracy drop of {self._asked.max_accuracy_drop:g} points. "

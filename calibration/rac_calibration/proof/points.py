@@ -15,6 +15,10 @@ from rac_runtime.format.record import Ladder, Limits, Rung
 ALONE = Rung(1.0, 1.0)
 """Nothing leaves early, and the labels are the trunk's."""
 PAYS = 0.9  # of the whole model's time, with room for the error of the cost profile
+_SLOWER_THAN_THE_MODEL = (
+    "This plan cannot skip its added parts, so it is slower than the model: "
+    "search its run again with rac-calibrate --from"
+)
 Points = Mapping[str, OperatingPoint]
 
 
@@ -24,7 +28,7 @@ class Proven(NamedTuple):
     passed: list[Rung]
     """Those that keep the accuracy, whether or not they were worth taking."""
     shortfall: str
-    """Why the default declines too many images or too few, and how many more would mend that."""
+    """What is wrong with the default, such as declining too many images, and what would mend that."""
 
 
 class Proof:
@@ -62,22 +66,25 @@ class Proof:
         proven = bool(options)
         if not proven:
             options = [self._best_unproven()]
-        # Where the error limit can be proven only for a slower rung, that one is the default.
-        rung = next((rung for rung in options if self._cutoffs(rung).certified), options[0])
-        cutoffs = self._cutoffs(rung)
-        default = OperatingPoint(rung.thresholds(cutoffs.thresholds[0]), proven and cutoffs.certified)
+        if self._max_error is not None:  # it may be provable only for a slower rung
+            options.sort(key=lambda rung: not self._cutoffs(rung).certified)
+        rung, cutoffs = options[0], self._cutoffs(options[0])
+        slow = self.cost(rung) > 1
+        default = OperatingPoint(
+            rung.thresholds(cutoffs.thresholds[0]), proven and cutoffs.certified and not slow
+        )
         admitted = passed if proven else list(filter(self._as_measured, (ALONE, *self._ladder.rungs)))
         points = {
             "fast": self._fast(rung) or default,
             DEFAULT_POINT: default,
             "careful": self._careful(admitted, default) or default,
         }
-        return Proven(points, passed, cutoffs.shortfall)
+        return Proven(points, passed, _SLOWER_THAN_THE_MODEL if slow else cutoffs.shortfall)
 
     def cost(self, rung: Rung) -> float:
         """The mean time, as a share of the whole model's."""
         if rung == ALONE:
-            return 1.0
+            return self._ladder.alone_cost
         return float(np.take(self._ladder.exit_costs, self._outcomes.result(rung.thresholds()).exit).mean())
 
     def _passed(self) -> list[Rung]:
@@ -98,7 +105,7 @@ class Proof:
         return drop_p(int(lost.sum()), int(gained.sum()), len(lost), self._limit)
 
     def _worthwhile(self, rung: Rung) -> bool:
-        return (rung == ALONE or self.cost(rung) <= PAYS) and self._harmless(rung)
+        return (rung == ALONE or self.cost(rung) <= PAYS * self.cost(ALONE)) and self._harmless(rung)
 
     def _harmless(self, rung: Rung) -> bool:
         """Accuracy can hold while one class suffers, or while errors become harder to spot."""
@@ -182,7 +189,7 @@ class Proof:
         else:
             wrong = self._outcomes.wrong_answers(rung.thresholds(), abstain)
             harmless = self._stands and wrong <= self._max_error * answers
-        return Cutoffs([abstain], self._stands) if harmless else None
+        return Cutoffs([abstain], self._stands and point.certified) if harmless else None
 
 
 def rung_of(point: OperatingPoint) -> Rung:

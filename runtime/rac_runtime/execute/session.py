@@ -78,10 +78,10 @@ class Session:
             }
             self.points = {} if whole else manifest.points_on(self.engine, on_gpu=options.device != "cpu")
             if self.points != plan.points:
-                where = (
-                    f"holds for {manifest.certificate}" if manifest.certificate else "lapsed with its engines"
+                elsewhere = f", but only for {manifest.certificate}" if manifest.certificate else ""
+                log.warning(
+                    "This bundle is not certified here%s. `rac-export --val` can recheck it", elsewhere
                 )
-                log.warning("This bundle is not certified here: its certificate %s", where)
             self.thresholds: dict[str, float] = {}
             self.set(initial)
             self._release = weakref.finalize(self, opened.pop_all().close)

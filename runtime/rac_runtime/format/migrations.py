@@ -32,7 +32,11 @@ def current_manifest(manifest: dict[str, Any]) -> dict[str, Any]:
     precision = manifest.get("precision", "fp32")
     if precision != "fp32":
         (engine,) = re.findall(r"the (\S+) engine", record["recheck"]["on"])
-        manifest["certificate"] = msgspec.to_builtins(Certificate(precision, engine, engine == "trt"))
+        on_gpu = engine == "trt"
+        computed_so = on_gpu or precision != "fp16"  # a CPU has no FP16
+        manifest["certificate"] = msgspec.to_builtins(
+            Certificate(precision, engine, on_gpu) if computed_so else None
+        )
     return manifest
 
 
@@ -47,6 +51,7 @@ def _complete_auto_record(record: dict[str, Any], plan: Plan, whole: Plan) -> No
         careful,
         tuple(Rung(delta, 0.5) for delta in reversed(deltas)),
         costs,
+        1.0 if plan.shortcut or not deltas else costs[-1],
     )
     record["ladder"] = msgspec.to_builtins(ladder)
     record["unlabelled_images"] = record.pop("unlabelled_frames")

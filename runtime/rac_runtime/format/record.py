@@ -47,6 +47,8 @@ class Ladder(Struct, frozen=True):
     """What the uncertified point may take, from the fastest."""
     exit_costs: Annotated[tuple[float, ...], Meta(min_length=1)]
     """The time spent by the end of each stage, as a share of the whole model's."""
+    alone_cost: float = 1.0
+    """Likewise where nothing leaves early. It is more in a plan with no shortcut, which runs every part."""
 
 
 class Recheck(Struct, frozen=True):
