@@ -79,8 +79,11 @@ def export(
         manifest = replace(Bundle(draft.path).manifest, engine=engine, tensorrt=builder and builder.build)
         if builder:
             _build_engines(Bundle(draft.path), builder, draft, Path(output))
-            if manifest.certificate_holds(engine, on_gpu) and manifest.precision != "fp32":
-                manifest = replace(manifest, certificate=None)  # each build picks kernels of its own
+        # A recheck replaces a narrow certificate, and new TensorRT engines pick kernels of their own.
+        if manifest.precision != "fp32" and (
+            images or (builder and manifest.certificate_holds(engine, on_gpu))
+        ):
+            manifest = replace(manifest, certificate=None)
         draft.write(MANIFEST, to_json(manifest))
         runs_here = ("onnx", False) if absent else (engine, on_gpu)
         if not reference.made_up:

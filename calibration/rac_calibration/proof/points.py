@@ -180,7 +180,8 @@ class Proof:
 
     def _as_calibrated(self, rung: Rung) -> Cutoffs | None:
         """Calibration's cutoff, where these images are too few to improve on it and show no harm."""
-        if not (point := self._calibrated.get(Rung(rung.delta, rung.overrule))):
+        own = self._calibrated.get(Rung(rung.delta, rung.overrule))
+        if not (point := own or self._earlier):
             return None
         abstain = point.thresholds["abstain"]
         answers = int((self._outcomes.labelled(rung.thresholds()).confidence >= abstain).sum())
@@ -189,7 +190,7 @@ class Proof:
         else:
             wrong = self._outcomes.wrong_answers(rung.thresholds(), abstain)
             harmless = self._stands and wrong <= self._max_error * answers
-        return Cutoffs([abstain], self._stands and point.certified) if harmless else None
+        return Cutoffs([abstain], self._stands and point is own and point.certified) if harmless else None
 
 
 def rung_of(point: OperatingPoint) -> Rung:

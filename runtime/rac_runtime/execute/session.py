@@ -77,11 +77,8 @@ class Session:
                 if isinstance(gpu := scheduler.executor, GpuExecutor)
             }
             self.points = {} if whole else manifest.points_on(self.engine, on_gpu=options.device != "cpu")
-            if self.points != plan.points:
-                elsewhere = f", but only for {manifest.certificate}" if manifest.certificate else ""
-                log.warning(
-                    "This bundle is not certified here%s. `rac-export --val` can recheck it", elsewhere
-                )
+            if manifest.certificate and self.points != plan.points:
+                log.warning("This bundle is not certified here, but only for %s", manifest.certificate)
             self.thresholds: dict[str, float] = {}
             self.set(initial)
             self._release = weakref.finalize(self, opened.pop_all().close)

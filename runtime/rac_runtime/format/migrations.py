@@ -31,11 +31,11 @@ def current_manifest(manifest: dict[str, Any]) -> dict[str, Any]:
         _complete_auto_record(record, *(msgspec.convert(manifest[key], Plan) for key in ("plan", "whole")))
     precision = manifest.get("precision", "fp32")
     if precision != "fp32":
-        (engine,) = re.findall(r"the (\S+) engine", record["recheck"]["on"])
+        (engine,) = re.findall(r"the (\S+) engine", record.get("recheck", {}).get("on", "")) or [None]
         on_gpu = engine == "trt"
-        computed_so = on_gpu or precision != "fp16"  # a CPU has no FP16
+        holds = engine and (on_gpu or precision != "fp16")  # a CPU has no FP16
         manifest["certificate"] = msgspec.to_builtins(
-            Certificate(precision, engine, on_gpu) if computed_so else None
+            Certificate(precision, engine, on_gpu) if holds else None
         )
     return manifest
 

@@ -78,6 +78,10 @@ class _Record(Struct, frozen=True, kw_only=True, tag_field="policy"):
     """The points before any recheck, so that each starts afresh."""
     recheck: Recheck | None = None
 
+    def __post_init__(self) -> None:
+        if any(own.exit_shares.keys() - own.points.keys() for own in (self, self.recheck or self)):
+            raise ValueError("a point has exit shares but no figures")
+
     @property
     def policy(self) -> str:
         return str(self.__struct_config__.tag)
