@@ -21,6 +21,10 @@ class Counter(TorchDispatchMode):
 
     count = 0
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first operation would import the compiler, which takes seconds
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
         if func.is_view:  # a reshape is one only where the layout allows

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -54,17 +55,28 @@ class Bench:
     def limit(self) -> int | None:
         return 40 if self.rehearsal else None
 
+    def unpacked(self) -> Path:
+        """By whichever step comes to it first, so that a `setup` that ran out of time costs no other."""
+        if not (done := self.scratch / "unpacked").exists():
+            from gpu_kit.packing import unpack
+
+            draft = Path(tempfile.mkdtemp(dir=self.scratch))
+            unpack(self.kit / BUNDLES, draft / "bundles")
+            shutil.unpack_archive(self.kit / IMAGES, draft / "images")
+            draft.rename(done)
+        return done
+
     def bundle(self, policy: str) -> Path:
-        return self.scratch / "bundles" / policy
+        return self.unpacked() / "bundles" / policy
 
     def images(self, most: int | None = None) -> Pixels:
         manifest = Bundle(self.bundle("auto")).manifest
-        samples = shuffled_samples(self.scratch / "images", manifest, self.limit or most)
+        samples = shuffled_samples(self.unpacked() / "images", manifest, self.limit or most)
         return pixels_of(samples[:most], manifest)
 
     def measured(self, policy: str, batch: int, limit: int | None, with_costs: bool = False) -> Report:
         options = {"device": "cuda", "batch": batch, "limit": limit, "with_costs": with_costs}
-        return benchmark(self.bundle(policy), self.scratch / "images", **options).report
+        return benchmark(self.bundle(policy), self.unpacked() / "images", sustain=batch > 1, **options).report
 
     def save(self, name: str, figures: object) -> None:
         (self.results / f"{name}.json").write_bytes(to_json(figures))
@@ -80,10 +92,7 @@ def each(subject: str, findings: Findings) -> Findings:
 
 
 def setup(bench: Bench) -> Findings:
-    from gpu_kit.packing import unpack
-
-    unpack(bench.kit / BUNDLES, bench.scratch / "bundles")
-    shutil.unpack_archive(bench.kit / IMAGES, bench.scratch / "images")
+    bench.unpacked()
     about, machine = json.loads((bench.kit / ABOUT).read_text()), describe_machine("cuda")
     bench.save("about", about | {"machine": machine})
     for facts in (about, machine):

@@ -1,5 +1,7 @@
 """Runs parts with PyTorch. It lives here because the runtime never imports torch."""
 
+import threading
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -21,6 +23,10 @@ from rac_training.loop import check_device
 
 Step = Callable[[dict[str, Tensor], int], None]
 """Reads values by name and adds its own, for a batch of that size. A part's outputs are filled in place."""
+# PyTorch aborts if a pool is destroyed while any other is in use, and the garbage collector may strike then.
+# So a pool outlives its engine until the next one loads, under the lock that each launch holds.
+_launching = threading.Lock()
+_retired_pools: list[object] = []
 
 
 class OnCpu:
@@ -49,7 +55,10 @@ class OnGpu:
         torch.cuda.init()
         self._stream = torch.cuda.ExternalStream(stream, device=0)
         # A graph goes on using what was allocated while it was recorded, so nothing else may be given that.
-        self._memory = torch.cuda.MemPool()
+        with _launching:
+            _retired_pools.clear()
+            self._memory = torch.cuda.MemPool()
+        weakref.finalize(self, _retired_pools.append, self._memory)
 
     def view(self, buffer: Buffer) -> Tensor:
         interface = {
@@ -62,7 +71,12 @@ class OnGpu:
 
     def run(self, work: Launch) -> None:
         # The pool comes first: from 2.14 it refuses a current stream whose capture PyTorch did not start.
-        with torch.cuda.use_mem_pool(self._memory, 0), torch.cuda.stream(self._stream), _true_float32():
+        with (
+            _launching,
+            torch.cuda.use_mem_pool(self._memory, 0),
+            torch.cuda.stream(self._stream),
+            _true_float32(),
+        ):
             work()
 
 

@@ -59,6 +59,7 @@ def benchmark(
     point: str | None = None,
     thresholds: Mapping[str, float] | None = None,
     with_costs: bool = False,
+    sustain: bool = True,
 ) -> Measurement:
     """Decoding is not timed. The engine "all" is each that is installed, and the fastest counts."""
     stored = Bundle(bundle)
@@ -92,7 +93,10 @@ def benchmark(
             min(side, key=lambda contender: speeds[contender].mean_ms) for side in (engines, peers)
         )
         machine, settings = describe_machine(device), ours.settings
-        sustained, energy_source = _sustain({"ours": ours, "whole": whole}, samples, manifest, device)
+        sides = {"ours": ours, "whole": whole}
+        sustained, energy_source = (
+            _sustain(sides, samples, manifest, device) if sustain else ({}, "not measured")
+        )
         costs = None
         if with_costs:
             works = [stage.work for stage in (*manifest.plan.stages, *manifest.whole.stages)]
