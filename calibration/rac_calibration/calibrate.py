@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -31,6 +32,7 @@ from rac_runtime.labelled.folders import as_text
 from rac_runtime.pixels.images import ImageSource
 from rac_runtime.quality import compare
 from rac_training.data.datasets import Samples, own_classes
+from rac_training.data.hashes import short
 from rac_training.loop import check_device
 from rac_training.models.zoos import carried_preprocessing
 from rac_training.options import complete
@@ -97,8 +99,18 @@ def calibrate(
     whole = capture(_Whole(job.trunk.graph), {IMAGES: job.trunk.images}, ["verdict"])
     manifest, graphs = _describe(design, whole, classes, job.preprocessing, len(job.training))
     tuning = max(0, design.tuning - skipped)
+    seen = np.unique(short(np.concatenate([job.training.hashes, job.validation.hashes[: design.tuning]])))
     run = Run(
-        manifest, graphs, images, kept.labels.numpy(), design.evidence, design.files, samples, skipped, tuning
+        manifest,
+        graphs,
+        images,
+        kept.labels.numpy(),
+        design.evidence,
+        design.files,
+        samples,
+        seen,
+        skipped,
+        tuning,
     )
     # Only from a list: a Dataset would decode each image again, and gives no name with it.
     sources = [validation[row][0] for row in kept.origins.tolist()] if isinstance(validation, list) else []

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from safetensors import SafetensorError
@@ -25,7 +26,7 @@ from rac_runtime.pixels.images import Pixels
 from rac_runtime.quality import Labels
 
 _VALIDATION = "validation.npz"
-_WITH_IMAGES = ("images", "labels", "samples", "skipped", "tuning")
+_WITH_IMAGES = ("images", "labels", "samples", "seen", "skipped", "tuning")
 _BATCH = 32
 
 
@@ -79,6 +80,8 @@ class Run:
     """The report, and what the policy needs in order to search again."""
     samples: Pixels
     """Images that never certify, from which export takes the ranges of narrow precisions."""
+    seen: NDArray[np.uint32]
+    """Short hashes of the training and tuning images, so that no recheck certifies on them."""
     skipped: int = 0
     """How many validation images came before those kept."""
     tuning: int = 0
@@ -137,6 +140,7 @@ class Run:
             folder.arrays(EVIDENCE),
             files,
             validation["samples"],
+            validation["seen"],
             int(validation["skipped"]),
             int(validation["tuning"]),
         )

@@ -18,6 +18,7 @@ from rac_runtime.format.bundle import (
     DEFAULT_BATCH,
     EVIDENCE,
     MANIFEST,
+    SEEN,
     Bundle,
     pack_arrays,
     part_file,
@@ -145,7 +146,7 @@ def _write_run(
     if not images and precision != "fp32":
         if run.manifest.plan.points and run.tuning >= len(run.labels):
             raise RacError(f"this run keeps no images on which to recheck {precision}: give --val")
-        images = Evidence([(run.images, run.labels)], run.tuning, may_repeat=False)
+        images = Evidence([(run.images, run.labels)], run.tuning, sifted=True)
     write_run(run, draft, precision, with_graphs=engine == "torch")
     return pytorch_reference(run, precision), images
 
@@ -156,7 +157,8 @@ def _copy_bundle(bundle: Bundle, draft: FolderDraft) -> Reference:
     for name in bundle.checksums:
         if not name.endswith((".engine", ".npz")):
             draft.write(name, bundle.read(name))
-    files = {MANIFEST: to_json(bundle.manifest), EVIDENCE: pack_arrays(**bundle.arrays(EVIDENCE))}
+    files = {name: pack_arrays(**bundle.arrays(name)) for name in (EVIDENCE, SEEN)}
+    files[MANIFEST] = to_json(bundle.manifest)
     for name, content in (files | (reference.files() if reference.made_up else {})).items():
         draft.write(name, content)
     return reference

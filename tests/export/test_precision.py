@@ -279,3 +279,16 @@ def test_a_recheck_counts_each_image_once(data, tmp_path):
     manifest = Bundle(tmp_path / "out").manifest
     assert "Left out 960 images" in output.stderr and manifest.calibration.recheck.images == 40
     assert not manifest.plan.points["balanced"].certified
+
+
+def test_a_recheck_never_certifies_on_images_that_trained_or_tuned(auto_bundle, data, tmp_path):
+    output = ["-o", tmp_path / "out"]
+    assert "images were used in training or tuning" in error_of(
+        main, auto_bundle, "--val", data / "train", *output
+    )
+    assert (
+        "Left out 200 images that were used"
+        in succeeds(main, auto_bundle, "--val", data / "test", *output).stderr
+    )
+    assert Bundle(tmp_path / "out").manifest.calibration.recheck.images == 800
+    assert "were used in training" in error_of(main, tmp_path / "out", "--val", data / "train", *output)

@@ -40,6 +40,14 @@ def test_enlarged_and_recompressed_copies_are_found_and_other_images_are_not(dat
     assert repeats <= 2
 
 
+def test_mirrored_copies_are_found(data, tmp_path):
+    training = labelled_files(data / "train")
+    mirrored = [
+        (resaved(path).transpose(Image.Transpose.FLIP_LEFT_RIGHT), label) for path, label in training[::15]
+    ]
+    assert found(mirrored, training, tmp_path)[0] >= 90
+
+
 def test_a_fixed_camera_s_empty_scene_is_no_copy_but_a_burst_of_a_new_scene_repeats(tmp_path):
     empty, new, *busy = np.random.default_rng(0).integers(20, 230, (202, 28, 28, 3))
     training = noisy(empty, 100, 0, seed=1) + [(scene.astype(np.uint8), 1) for scene in busy]

@@ -191,8 +191,18 @@ def test_a_layer_that_lightning_held_beside_the_model_is_not_dropped(state, tmp_
     torch.save(
         {"state_dict": under("model.", state) | {"probe.weight": torch.ones(2, 10)}}, tmp_path / "w.ckpt"
     )
-    with pytest.raises(RacError, match=r"probe\.weight takes the model's outputs further"):
+    with pytest.raises(
+        RacError, match=r"probe\.weight takes the model's outputs further.*--weights-key state_dict.model"
+    ):
         load_weights(SmallNet(), tmp_path / "w.ckpt")
+    load_weights(SmallNet(), tmp_path / "w.ckpt", "state_dict.model")
+
+
+@pytest.mark.parametrize("other", ["criterion", "discriminator", "loss_fn"])
+def test_a_layer_that_only_trains_is_no_part_of_the_model(state, tmp_path, other):
+    torch.save({"model": state, other: {"0.weight": torch.ones(32, 10)}}, tmp_path / "w.pt")
+    load_weights(model := SmallNet(), tmp_path / "w.pt")
+    assert all(torch.equal(tensor, state[name]) for name, tensor in model.state_dict().items())
 
 
 class Calls:

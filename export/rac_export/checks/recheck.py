@@ -7,20 +7,23 @@ import numpy as np
 
 from rac_export.checks.verifier import describe
 from rac_export.checks.workbench import workbench
-from rac_runtime import Result
+from rac_runtime import RacError, Result
 from rac_runtime.errors import log
-from rac_runtime.format.bundle import Bundle
+from rac_runtime.format.bundle import SEEN, Bundle
 from rac_runtime.format.manifest import Certificate, Manifest
 from rac_runtime.pixels.images import Pixels
 from rac_runtime.quality import Labels
-from rac_training.data.copies import Likeness
+from rac_training.data.copies import Flags, Likeness
+from rac_training.data.hashes import short
+from rac_training.data.holdout import WHY_HELD_OUT
 
 
 class Evidence(NamedTuple):
     batches: Iterable[tuple[Pixels, Labels]]
     tuning: int = 0
     """How many images, from the first, may not certify."""
-    may_repeat: bool = True
+    sifted: bool = False
+    """Whether copies and repeats have been left out already."""
 
 
 def recheck(bundle: Bundle, engine: str, on_gpu: bool, images: Evidence) -> Manifest:
@@ -39,9 +42,7 @@ def recheck(bundle: Bundle, engine: str, on_gpu: bool, images: Evidence) -> Mani
         ]
         values, answers, likenesses = zip(*seen, strict=True)
         likeness = Likeness.joined(likenesses)
-        new = ~likeness.repeats() if images.may_repeat else np.ones(len(likeness.labels), np.bool_)
-        if not new.all():
-            log.warning("Left out %d images that repeat others", np.count_nonzero(~new))
+        new = np.ones(len(likeness.labels), np.bool_) if images.sifted else _new_images(bundle, likeness)
         scores = {name: np.concatenate([batch[name] for batch in values])[new] for name in values[0]}
         outcomes = Outcomes(
             lambda thresholds: ours.decide(scores, thresholds),
@@ -52,6 +53,19 @@ def recheck(bundle: Bundle, engine: str, on_gpu: bool, images: Evidence) -> Mani
             exact=manifest.precision == "fp32",
         )
         return rechecked(manifest, outcomes, describe(bundle, engine), _scope(manifest, engine, on_gpu))
+
+
+def _new_images(bundle: Bundle, images: Likeness) -> Flags:
+    known = np.isin(short(images.hashes), bundle.arrays(SEEN)["seen"])
+    if 2 * known.sum() > len(known):
+        raise RacError(
+            f"{known.sum()} of the {len(known)} images were used in training or tuning: {WHY_HELD_OUT}"
+        )
+    repeats = images.repeats() & ~known
+    for flags, cause in ((known, "were used in training or tuning"), (repeats, "repeat others")):
+        if flags.any():
+            log.warning("Left out %d images that %s", flags.sum(), cause)
+    return ~(known | repeats)
 
 
 def _scope(manifest: Manifest, engine: str, on_gpu: bool) -> Certificate | None:

@@ -12,6 +12,7 @@ from rac_runtime.format.bundle import (
     EVIDENCE,
     KERNEL_SOURCE,
     MANIFEST,
+    SEEN,
     as_evidence,
     pack_arrays,
     part_file,
@@ -43,4 +44,5 @@ def write_run(run: Run, draft: FolderDraft, precision: Precision, with_graphs: b
         for suffix, content in run.graphs[part.name].to_files().items():
             draft.write(part_file(part, suffix), content)
 
+    draft.write(SEEN, pack_arrays(seen=run.seen))
     draft.write(EVIDENCE, pack_arrays(**as_evidence(relevance_in(run.evidence, manifest))))

@@ -63,8 +63,11 @@ def _complete_auto_record(record: dict[str, Any], plan: Plan, whole: Plan) -> No
 
 def current_arrays(name: str, stored: Arrays, manifest: Manifest) -> Arrays:
     """`stored` is empty for a file that the folder lacks."""
+    unknown = {"seen": np.empty(0, np.uint32)}
     if name == "validation.npz":
-        return _with_samples({"skipped": np.array(0)} | stored, manifest)
+        return _with_samples({"skipped": np.array(0), **unknown, **stored}, manifest)
+    if name == "seen.npz":
+        return unknown
     if name == "reference.npz":
         return stored | {"made_up": np.array(False)}
     if name == "reference-scores.npz":

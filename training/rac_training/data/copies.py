@@ -51,19 +51,29 @@ class Likeness(NamedTuple):
     def copies_and_repeats(self, originals: "Likeness") -> tuple[Flags, Flags]:
         """Which images copy an original, and which others repeat an earlier image, as video frames do.
 
-        A copy is far nearer to one original, or a few versions of it, than to any other. A repeat is far
-        nearer to an earlier image than to any original.
+        A copy is far nearer to one original, or a few versions of it, than to any other. It may be mirrored,
+        as training mirrors images too. A repeat is far nearer to an earlier image than to any original.
         """
         distinct = np.unique(originals.hashes, return_index=True)[1]
         originals = Likeness._make(column[distinct] for column in originals)
-        copies, gaps = np.isin(self.hashes, originals.hashes), np.empty(len(self.hashes))
+        (near, gaps), (near_in_a_mirror, _) = (own._near(originals) for own in (self, self._mirrored()))
+        copies = np.isin(self.hashes, originals.hashes) | near | near_in_a_mirror
+        return copies, self._nearer_than(_NEAR * gaps) & ~copies
+
+    def _mirrored(self) -> "Likeness":
+        flipped = self.thumbnails.reshape(len(self.hashes), _SIDE, _SIDE, -1)[:, :, ::-1]
+        return self._replace(thumbnails=flipped.reshape(self.thumbnails.shape))
+
+    def _near(self, originals: "Likeness") -> tuple[Flags, NDArray[np.float64]]:
+        """Which images are far nearer to a few originals than to the rest, and how near each comes to one."""
+        near, gaps = np.empty(len(self.hashes), np.bool_), np.empty(len(self.hashes))
         for rows, distances in self._distances(originals):
-            count = min(_MOST_VERSIONS + 1, len(distinct))
+            count = min(_MOST_VERSIONS + 1, len(originals.hashes))
             nearest = np.sort(np.partition(distances, count - 1)[:, :count])
             gaps[rows] = nearest[:, 0]
-            near = (nearest[:, :-1] < _NEAR * nearest[:, 1:]).any(1)
-            copies[rows] |= near & self._agree(rows, originals.labels[distances.argmin(1)])
-        return copies, self._nearer_than(_NEAR * gaps) & ~copies
+            apart = (nearest[:, :-1] < _NEAR * nearest[:, 1:]).any(1)
+            near[rows] = apart & self._agree(rows, originals.labels[distances.argmin(1)])
+        return near, gaps
 
     def repeats(self) -> Flags:
         """With no originals for scale: as near to an earlier image as saving it again would leave it."""

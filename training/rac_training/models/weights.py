@@ -19,6 +19,7 @@ from rac_training.models.checkpoints import UNPRUNED, find_state, is_averaged, p
 from rac_training.models.pickles import State
 
 _RECORD_KEY = "rac-edge"
+_ONLY_TRAINS = re.compile("loss|criterion|discrim", re.IGNORECASE)
 _LEARNT = re.compile(r"weight|bias|gamma|beta|alpha|scale|gain|running_|\bp\b")
 _COUNTER_SIZE = 4  # some profilers keep each layer's shape
 _GROUPS_IN_A_LINE = 6
@@ -81,9 +82,14 @@ def load_weights(model: nn.Module, path: Path, key: str | None = None, new_head:
     layers = spare | {name: t for name, t in found.rest.items() if not name.endswith(tuple(wanted))}
     layers = {name: tensor for name, tensor in layers.items() if name.endswith(".weight") and tensor.ndim > 1}
     outputs = {len(parameter) for parameter in head_of(model).values() if parameter.ndim > 1}
-    if not new_head and (on_top := [n for n, t in layers.items() if t.ndim == 2 and t.shape[1] in outputs]):
+    # A key says that the model is all there is under it.
+    suspects = (name for name in layers if not _ONLY_TRAINS.search(name) and (not key or name in spare))
+    on_top = [name for name in suspects if layers[name].ndim == 2 and layers[name].shape[1] in outputs]
+    if on_top and not new_head:
+        settle = f", or --weights-key {found.key} to do without it" * (on_top[0] not in spare)
         raise RacError(
-            f"in {path}, {on_top[0]} takes the model's outputs further: give a builder with that layer too"
+            f"in {path}, {on_top[0]} takes the model's outputs further: "
+            f"give a builder with that layer too{settle}"
         )
     if unused := [*spare, *found.rest]:
         log.log(

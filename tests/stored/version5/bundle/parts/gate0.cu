@@ -33,7 +33,7 @@ template <int Lanes, class Value> static __device__ Best largest(int count, Valu
 
 static __device__ float larger(float a, float b) { return better({a, 0}, {b, 1}).value; }
 
-static __device__ const float t0s[] = {(1.345157504081726f)};
+static __device__ const float t0s[] = {(1.3445603847503662f)};
 static __device__ const float t1s[] = {(1.0f), (1.0f), (1.0f), (1.0f), (1.0f), (1.0f), (1.0f), (1.0f), (1.0f), (1.0f)};
 extern "C" __global__ void fused(const float* t2s, const float* t3s, const float* t4s, float* output) {
     const int row = blockIdx.y, place = blockIdx.x * blockDim.x + threadIdx.x;
@@ -82,7 +82,7 @@ extern "C" __global__ void fused(const float* t2s, const float* t3s, const float
     for (int j = 0; j < 1; ++j) t22s[j] = t20(row) - t21(row);
     auto t22 = [&](int i0) -> float { return t22s[0]; };
     float t23s[1];
-    for (int j = 0; j < 1; ++j) t23s[j] = t22(row) - (3.279573440551758f);
+    for (int j = 0; j < 1; ++j) t23s[j] = t22(row) - (3.273963212966919f);
     auto t23 = [&](int i0) -> float { return t23s[0]; };
     float t24s[1];
     for (int j = 0; j < 1; ++j) t24s[j] = 1 / (1 + expf(-t23(row)));

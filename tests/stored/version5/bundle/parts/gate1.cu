@@ -35,7 +35,7 @@ static __device__ float larger(float a, float b) { return better({a, 0}, {b, 1})
 
 static __device__ const float t0s[] = {(0.9431782364845276f)};
 static __device__ const float t1s[] = {(1.0f), (1.0f), (1.0f), (1.0f), (1.0f), (1.0f), (1.0f), (1.0f), (1.0f), (1.0f)};
-static __device__ const float t2s[] = {(1.2546107769012451f), (0.045826684683561325f)};
+static __device__ const float t2s[] = {(1.2538472414016724f), (0.046062298119068146f)};
 extern "C" __global__ void fused(const float* t3s, const float* t4s, const float* t5s, const float* t6s, const float* t7s, float* output) {
     const int row = blockIdx.y, place = blockIdx.x * blockDim.x + threadIdx.x;
     if (place / WARP * WARP >= 3) return;
@@ -218,7 +218,7 @@ extern "C" __global__ void fused(const float* t3s, const float* t4s, const float
     for (int j = 0; j < 1; ++j) t75s[j] = t73(row) - t74(row);
     auto t75 = [&](int i0) -> float { return t75s[0]; };
     float t76s[1];
-    for (int j = 0; j < 1; ++j) t76s[j] = t75(row) - (3.1027257442474365f);
+    for (int j = 0; j < 1; ++j) t76s[j] = t75(row) - (3.092127561569214f);
     auto t76 = [&](int i0) -> float { return t76s[0]; };
     float t77s[1];
     for (int j = 0; j < 1; ++j) t77s[j] = 1 / (1 + expf(-t76(row)));
