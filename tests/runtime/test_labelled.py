@@ -55,6 +55,8 @@ def test_folders_as_people_keep_them(tmp_path):
         (["train/a.png", "valid/b.png"], "splits with no class folders"),
         (["train/cat/a.png", "train/dog/a.png", "eval/cat/a.png"], "could be a split or a class"),
         (["train/cat/a.png", "val/cat/a.png", "valid/cat/a.png"], "both val and valid"),
+        (["training_set/cat/a.png", "training_set/dog/a.png", "eval/cat/a.png"], "a split or a class"),
+        (["cat/train/a.png", "cat/test/b.png", "dog/train/c.png"], r"holds splits \(test, train\)"),
     ],
 )
 def test_folders_that_cannot_be_labelled_are_refused(tmp_path, names, cause):
@@ -297,6 +299,29 @@ def test_whatever_is_not_used_is_named(tmp_path, caplog):
         assert said in caplog.text
     (left_out,) = (record.getMessage() for record in caplog.records if record.levelname == "ERROR")
     assert left_out.startswith("line 5") and "'gone'" in left_out
+
+
+@pytest.mark.parametrize(
+    ("train", "test"),
+    [
+        ("training_set", "test_set"),
+        ("seg_train/seg_train", "seg_test/seg_test"),
+        ("Training", "Testing"),
+        ("trainset", "Test Images"),
+    ],
+)
+def test_split_folders_as_data_sets_name_them(tmp_path, train, test):
+    touch(tmp_path, f"{train}/cat/a.png", f"{train}/dog/b.png", f"{test}/dog/c.png", "seg_pred/d.png")
+    assert {split: named(read()) for split, read in splits_of(tmp_path).items()} == {
+        "train": [("a.png", "cat"), ("b.png", "dog")],
+        "test": [("c.png", "dog")],
+    }
+
+
+def test_classes_may_have_a_split_s_word_in_their_names(tmp_path):
+    classes = ["bullet_train", "freight_train", "test_tube"]
+    touch(tmp_path, *(f"{name}/2024/a.png" for name in classes))
+    assert read_labelled(tmp_path, []).classes == classes
 
 
 def assert_holds(labelled, pixels, classes):

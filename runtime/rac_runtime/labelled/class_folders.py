@@ -8,30 +8,39 @@ from rac_runtime.format.manifest import check_class_count
 from rac_runtime.labelled import table
 from rac_runtime.labelled.folders import as_text, image_files, loosely, subfolders
 from rac_runtime.labelled.sets import SPLIT_NAMES, LabelledSet, Split, Splits
+from rac_runtime.labelled.split_names import paired, split_in
 
 _ANNOTATIONS = "val_annotations.txt"
 
 
 def splits(root: Path) -> Splits:
     names = subfolders(root)
+    named = {name: _unwrapped(root / name) for name in names if split_in(name)}
+    if len(names) > 1 and not paired(named):  # among other folders, "train" may be a vehicle
+        if doubtful := [folder for folder in named.values() if len(subfolders(folder)) > 1]:
+            raise RacError(
+                f"{doubtful[0]} could be a split or a class: give it, or empty its folders into it"
+            )
+        named = {}
     found: dict[Split | None, Path] = {}
-    for name in names:
-        if (split := SPLIT_NAMES.get(loosely(name))) and _is_labelled(root / name):
+    plain = {split_in(name) for name in named if loosely(name) in SPLIT_NAMES}
+    for name, folder in named.items():
+        split = split_in(name)
+        # Beside "train", "train_masks" is something else.
+        if _is_labelled(folder) and (loosely(name) in SPLIT_NAMES or split not in plain):
             if split in found:
                 raise RacError(f"{root} has both {found[split].name} and {name}: give one of those folders")
-            found[split] = root / name
-    named = [name for name in names if loosely(name) in SPLIT_NAMES]
-    if len(named) == 1 and found and len(names) > 1:  # among other folders, "train" may be a vehicle
-        if len(subfolders(root / named[0])) > 1:
-            raise RacError(
-                f"{root / named[0]} could be a split or a class: give it, or empty its folders into it"
-            )
-        found = {}
-    if not found and names and len(named) == len(names):
+            found[split] = folder
+    if named and not found:
         raise RacError(
             f"{root} holds splits with no class folders in them: give a CSV file of paths and labels"
         )
     return {split: partial(_read, folder) for split, folder in (found or {None: root}).items()}
+
+
+def _unwrapped(folder: Path) -> Path:
+    """An archive often unpacks into a folder of its own name."""
+    return folder / folder.name if subfolders(folder) == [folder.name] else folder
 
 
 def _is_labelled(folder: Path) -> bool:
@@ -48,6 +57,12 @@ def _read(root: Path) -> LabelledSet:
             "or give a CSV file of paths and labels"
         )
     check_class_count(len(classes))
+    for name in classes:
+        if inner := paired(subfolders(root / name)):
+            raise RacError(
+                f"{root / name} is taken for a class, but holds splits ({', '.join(sorted(inner))}): "
+                "give the folder that has splits above classes, or a CSV file of paths and labels"
+            )
     pairs = [(path, label) for label, name in enumerate(classes) for path in image_files(root / name)]
     return LabelledSet(
         root, [path for path, _ in pairs], [label for _, label in pairs], [*map(as_text, classes)]
