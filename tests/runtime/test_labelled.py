@@ -324,6 +324,64 @@ def test_classes_may_have_a_split_s_word_in_their_names(tmp_path):
     assert read_labelled(tmp_path, []).classes == classes
 
 
+def written(folder, heading, row, cells="1100", files="{}.png", name="t.csv"):
+    """Two cats and two dogs. `row` takes an image's stem, its label and its cell."""
+    touch(folder, *(pattern.format(stem) for pattern in files.split() for stem in "abcd"))
+    rows = map(row.format, "abcd", ["cat", "dog"] * 2, cells)
+    (folder / name).write_text("\n".join([heading, *rows]))
+    return folder / name
+
+
+def stems(path):
+    return {split: "".join(file.stem for file in read().images) for split, read in splits_of(path).items()}
+
+
+@pytest.mark.parametrize(
+    ("heading", "cells", "expected"),
+    [
+        ("istest", "1100", {"test": "ab", "train": "cd"}),
+        ("is_training_img", "1100", {"train": "ab", "test": "cd"}),
+        ("is_valid", ["1", "", "", "1"], {"val": "ad", "train": "bc"}),
+    ],
+)
+def test_a_flag_headed_by_a_split_alone_divides_the_rows(tmp_path, heading, cells, expected):
+    assert stems(written(tmp_path, f"file,label,{heading}", "{}.png,{},{}", cells)) == expected
+
+
+@pytest.mark.parametrize(
+    ("heading", "cells"),
+    [
+        ("test_passed", "1100"),
+        ("has_train", "1100"),
+        ("is_test_passed", "1100"),
+        ("holdout", "1100"),
+        ("test", ["x", "", "", "x"]),
+        ("dataset", ["train", "train", "eval", "eval"]),
+        ("folder", ["train2017", "val2017"] * 2),
+    ],
+)
+def test_a_column_that_may_be_a_split_is_neither_used_nor_passed_over(tmp_path, heading, cells):
+    path = written(tmp_path, f"file,label,{heading}", "{}.png,{},{}", cells)
+    with pytest.raises(RacError, match=f"{heading}.*--split-column"):
+        splits_of(path)
+    assert stems(Table(path, split_column="none")) == {None: "abcd"}
+
+
+def test_paths_under_split_folders_divide_the_rows_only_when_asked(tmp_path):
+    cells = ["train", "train", "test", "test"]
+    path = written(tmp_path, "file,label", "{2}/{0}.png,{1}", cells, "train/{}.png test/{}.png")
+    with pytest.raises(RacError, match=r"folders named test: give --split-column 1 .* none"):
+        splits_of(path)
+    assert stems(Table(path, split_column="file")) == {"train": "ab", "test": "cd"}
+    assert stems(Table(path, split_column="none")) == {None: "abcd"}
+
+
+def test_a_class_s_folder_or_name_is_no_split(tmp_path):
+    files = "val/train/{}.png val/bus/{}.png"
+    path = written(tmp_path, "file,thing", "val/{2}/{0}.png,{2}", ["train", "bus"] * 2, files)
+    assert stems(path) == {None: "abcd"}
+
+
 def assert_holds(labelled, pixels, classes):
     np.testing.assert_array_equal(np.stack(labelled.images), pixels)
     assert [labelled.classes[label] for label in labelled.labels] == [classes[label] for label in LABELS]

@@ -2,7 +2,8 @@
 
 import os
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from itertools import takewhile
 from pathlib import Path
 
 from rac_runtime.errors import RacError
@@ -55,6 +56,11 @@ def image_files(folder: Path, _parents: frozenset[Path] = frozenset()) -> Iterat
             yield from image_files(folder / name, _parents | {real})
         elif is_image(name) or starts_as_a_photo(folder / name):
             yield folder / name
+
+
+def shared_depth(paths: Collection[Sequence[str]]) -> int:
+    """How many leading folders they all have in common."""
+    return len(list(takewhile(lambda level: len(set(level)) == 1, zip(*paths, strict=False))))
 
 
 def class_label(name: str, classes: Sequence[str], subject: str) -> int:

@@ -124,6 +124,10 @@ class Grid:
     def values(self, column: int) -> list[str]:
         return [row.at(column) for row in self.rows]
 
+    def has_flags(self, column: int) -> bool:
+        """An empty cell is a flag that is not set."""
+        return all(flag(value) is not None for value in set(self.values(column)) - {""})
+
     def fault(self, row: Row, cause: str) -> RacError:
         return RacError(f"line {row.line} of {self.path} {cause}")
 

@@ -24,10 +24,7 @@ def labelled_by(grid: Grid, images: Sequence[Path], columns: Sequence[int]) -> L
 
 
 def are_flags(grid: Grid, columns: Sequence[int]) -> bool:
-    return len(columns) > 1 and all(
-        grid.header.at(c) and all(flag(value) is not None for value in set(grid.values(c)) - {""})
-        for c in columns
-    )
+    return len(columns) > 1 and all(grid.header.at(c) and grid.has_flags(c) for c in columns)
 
 
 def _one_hot(grid: Grid, images: Sequence[Path], columns: Sequence[int]) -> LabelledSet:

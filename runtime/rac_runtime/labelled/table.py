@@ -12,7 +12,13 @@ from rac_runtime.labelled.folders import is_image
 from rac_runtime.labelled.grid import PROBED_ROWS, Grid, heads_images, heads_labels
 from rac_runtime.labelled.label_columns import are_flags, labelled_by
 from rac_runtime.labelled.sets import LabelledSet, Split, Splits
-from rac_runtime.labelled.split_columns import holds_splits, is_headed_as_a_split, splits_of_rows
+from rac_runtime.labelled.split_columns import (
+    check_unused,
+    holds_splits,
+    is_headed_as_a_split,
+    splits_of_folders,
+    splits_of_rows,
+)
 
 MAX_BYTES = 512 << 20
 SUFFIXES = (".csv", ".tsv", ".txt")
@@ -62,7 +68,10 @@ def splits(table: Table) -> Splits:
     grid, images = _with_files(grid, finder, image)
     label_columns, split_columns = _roles(grid, image, list(map(grid.column, labels)), table.split_column)
     whole = labelled_by(grid, images, label_columns)
-    divided = splits_of_rows(grid, split_columns)
+    if split_columns == [image] or not (split_columns or table.split_column):
+        divided = splits_of_folders(grid, image, images, whole.labels, asked=bool(split_columns))
+    else:
+        divided = splits_of_rows(grid, split_columns)
     _check_repeats(grid, whole, divided)
     return {split: partial(_part, whole, divided, split) for split in dict.fromkeys(divided)}
 
@@ -143,6 +152,9 @@ def _roles(grid: Grid, image: int, labels: list[int], split: str | None) -> tupl
             divides += [c for c in rest if holds_splits(grid, c)]
     labels = labels or [c for c in others if c not in divides]
     if split is None and (unused := [c for c in others if c not in (*labels, *divides)]):
+        classes = [tuple(map(row.at, labels)) for row in grid.rows]
+        for column in unused:
+            check_unused(grid, column, classes)
         log.warning("In %s, these columns are not used: %s", grid.path, grid.names(unused))
     return labels, divides
 
