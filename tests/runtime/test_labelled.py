@@ -382,6 +382,44 @@ def test_a_class_s_folder_or_name_is_no_split(tmp_path):
     assert stems(path) == {None: "abcd"}
 
 
+@pytest.mark.parametrize(
+    ("name", "rival"),
+    [("val.csv", "val_images"), ("val.csv", "images/valid"), ("train_labels.csv", "train"), ("t.csv", "t")],
+)
+def test_two_folders_with_a_claim_to_a_table_are_never_guessed(tmp_path, name, rival):
+    path = written(tmp_path, "file,label", "{}.png,{}", files=f"images/{{}}.png {rival}/{{}}.png", name=name)
+    with pytest.raises(RacError, match=r"could be in .* --image-folder"):
+        splits_of(path)
+    assert read_labelled(Table(path, image_folder=tmp_path / rival), []).images[0].parent == tmp_path / rival
+
+
+@pytest.mark.parametrize("folder", ["images", "train"])
+def test_a_usual_folder_goes_before_an_unrelated_one(tmp_path, folder):
+    files = f"{folder}/{{}}.png masks/{{}}.png test/{{}}.png"
+    path = written(tmp_path, "file,label", "{}.png,{}", files=files, name="train.csv")
+    assert read_labelled(path, []).images[0] == tmp_path / folder / "a.png"
+
+
+@pytest.mark.parametrize(
+    ("prefix", "folder"),
+    [
+        ("/data/upload/1/", "images"),
+        ("/data/local-files/?d=images/", "images"),
+        ("../input/pets/images/", "images"),
+        ("C:\\Users\\me\\images\\", None),
+    ],
+)
+def test_another_machine_s_folders_are_dropped(tmp_path, prefix, folder):
+    path = written(tmp_path, "path,label", prefix + "{}.png,{}", files="images/{}.png masks/{}.png")
+    labelled = read_labelled(Table(path, image_folder=folder and tmp_path / folder), [])
+    assert labelled.images == [tmp_path / f"images/{stem}.png" for stem in "abcd"]
+
+
+def test_a_missing_folder_is_not_replaced_by_another(tmp_path):
+    with pytest.raises(RacError, match="--image-folder"):
+        splits_of(written(tmp_path, "path,label", "/input/test/{}.png,{}", files="images/{}.png"))
+
+
 def assert_holds(labelled, pixels, classes):
     np.testing.assert_array_equal(np.stack(labelled.images), pixels)
     assert [labelled.classes[label] for label in labelled.labels] == [classes[label] for label in LABELS]

@@ -6,8 +6,10 @@ from functools import cached_property
 from pathlib import Path, PurePosixPath
 
 from rac_runtime.errors import RacError
-from rac_runtime.labelled.folders import image_files, is_image
+from rac_runtime.labelled.folders import image_files, is_image, shared_depth, subfolders
 from rac_runtime.labelled.grid import PROBED_ROWS
+from rac_runtime.labelled.sets import words
+from rac_runtime.labelled.split_names import NAMES
 
 
 class Finder:
@@ -17,20 +19,20 @@ class Finder:
         if folder and not folder.is_dir():
             raise RacError(f"there is no folder {folder}")
         self.root = folder or table.parent
-        self._starts = (
-            [folder] if folder else [self.root, table.with_suffix(""), self.root / "images", Path()]
-        )
+        self._table = None if folder else table
         self._listings: dict[Path, dict[str, list[Path]]] = {}
 
     def finds_any(self, names: Sequence[str]) -> bool:
-        return bool(self._start(names)) or any(map(self._searched, _probed(names)))
+        return any(_exists(found) for found in self.candidates(_probed(names)))
 
     def files(self, names: Sequence[str]) -> list[Path | None]:
         """None where there is no such image. A missing file with a suffix is reported when it is read."""
-        start = self._start(names)
+        if len(starts := self._starts(names)) > 1:
+            raise RacError(
+                f"the images of {self._table} could be in {starts[0]} or {starts[1]}: give --image-folder"
+            )
 
-        def file(name: str) -> Path | None:
-            found = self._under(start, name) if start else self._searched(name)
+        def file(name: str, found: list[Path]) -> Path | None:
             if len(found) > 1:
                 remedy = "its suffix in the table" if found[0].parent == found[1].parent else "--image-folder"
                 raise RacError(f"{name} could be {found[0]} or {found[1]}: give {remedy}")
@@ -38,16 +40,39 @@ class Finder:
                 return found[0]
             return self.root / _posix(name) if is_image(name) else None
 
-        return list(map(file, names))
+        return list(map(file, names, self.candidates(names)))
 
-    def _start(self, names: Sequence[str]) -> Path | None:
-        """The first of the usual folders from which paths lead to files."""
-        probed = _probed(names)
-        for start in self._starts:
-            # Path's own tests raise on a name that is too long.
-            if any(os.path.isfile(file) for name in probed for file in self._under(start, name)):  # noqa: PTH113
-                return start
-        return None
+    def candidates(self, names: Sequence[str]) -> list[list[Path]]:
+        """The files that each name could stand for."""
+        if starts := self._starts(names):
+            return [[file for start in starts for file in self._under(start, name)] for name in names]
+        if not any(map(self._searched, _probed(names))):
+            # Paths from another machine: the folders that they all start with are that machine's.
+            paths = [_posix(name).split("/") for name in names]
+            for dropped in range(1, shared_depth([path[:-1] for path in paths if path[1:]]) + 1):
+                rest = ["/".join(path[dropped:]) for path in paths]
+                if self._leads(self.root, rest):
+                    return [self._under(self.root, name) for name in rest]
+        return list(map(self._searched, names))
+
+    def _starts(self, names: Sequence[str]) -> list[Path]:
+        """The usual folders from which the names lead to files, and any that has as good a claim."""
+        if self._table is None:
+            return [self.root] if self._leads(self.root, names) else []
+        own = self._table.with_suffix("")
+        starts = [start for start in (self.root, own, self.root / "images") if self._leads(start, names)]
+        starts = starts or [start for start in [Path()] if self._leads(start, names)]
+        if starts and own not in starts:  # val.csv may mean val_images
+            near = [folder / name for folder in (self.root, starts[0]) for name in subfolders(folder)]
+            starts += [f for f in near if _meaning(f.name) & _meaning(own.name) and self._leads(f, names)]
+        distinct: dict[tuple[str, ...], Path] = {}
+        for start in starts:  # absolute paths and links lead to the same files from several folders
+            files = (file for name in _probed(names) for file in self._under(start, name))
+            distinct.setdefault(tuple(map(os.path.realpath, files)), start)
+        return list(distinct.values())
+
+    def _leads(self, start: Path, names: Sequence[str]) -> bool:
+        return any(_exists(self._under(start, name)) for name in _probed(names))
 
     def _under(self, start: Path, name: str) -> list[Path]:
         path = start / _posix(name)
@@ -78,6 +103,14 @@ def _by_name(files: Sequence[Path]) -> dict[str, list[Path]]:
         for name in (file.name, file.stem):
             named.setdefault(name, []).append(file)
     return named
+
+
+def _exists(files: Sequence[Path]) -> bool:
+    return any(map(os.path.isfile, files))  # Path's own test raises on a name that is too long
+
+
+def _meaning(name: str) -> set[str]:
+    return {NAMES.get(word, word) for word in words(name)}
 
 
 def _posix(name: str) -> str:
