@@ -98,7 +98,7 @@ def test_tiny_imagenet(tmp_path):
         (',file,Class Name,width\r0,"a.jpg","café",640\r1,"b.JPG","tea",480\r', "utf-8"),
         ("a.jpg café\nb.JPG tea\n", "utf-8"),
         (",filename,drink\n0,a.jpg,café\n1,b.JPG,tea\n", "utf-8"),
-        ("image,mask,x,y,label\na.jpg,masks/a_mask.png,3,4,café\nb.JPG,masks/b_mask.png,5,6,tea", "utf-8"),
+        ("id,name,path,x,label\na,a.jpg,images/a.jpg,3,café\nb,b.JPG,images/b.JPG,5,tea", "utf-8"),
         ("name, label\na.jpg, café\nname, label\nb.JPG, tea\n", "utf-8"),
     ],
 )
@@ -418,6 +418,15 @@ def test_another_machine_s_folders_are_dropped(tmp_path, prefix, folder):
 def test_a_missing_folder_is_not_replaced_by_another(tmp_path):
     with pytest.raises(RacError, match="--image-folder"):
         splits_of(written(tmp_path, "path,label", "/input/test/{}.png,{}", files="images/{}.png"))
+
+
+@pytest.mark.parametrize("folder", [".", "images"])
+@pytest.mark.parametrize("row", ["{0}.png,masks/{0}.png,{1}", "{0},masks/{0}.png,{1}"])
+def test_columns_that_name_different_files_are_never_guessed(tmp_path, folder, row):
+    path = written(tmp_path, "image,mask,label", row, files=folder + "/{}.png masks/{}.png")
+    with pytest.raises(RacError, match=r"\(image, mask\): give --image-column"):
+        splits_of(path)
+    assert read_labelled(Table(path, image_column="image"), []).images[0] == tmp_path / folder / "a.png"
 
 
 def assert_holds(labelled, pixels, classes):

@@ -21,7 +21,7 @@ _FLAGS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no"
 _LABEL_SUFFIXES = ("", "name", "id", "index", "idx")
 
 
-def heads_images(heading: str) -> bool:
+def _heads_images(heading: str) -> bool:
     return bool(words(heading)) and _IMAGE_WORDS.issuperset(words(heading))
 
 
@@ -67,7 +67,7 @@ class Grid:
 
         def known(row: Row) -> int:
             named = {loosely(heading) for heading in headings if not heading.isdecimal()}
-            found = sum(heads_images(c) or heads_labels(c) or loosely(c) in named for c in row.cells)
+            found = sum(_heads_images(c) or heads_labels(c) or loosely(c) in named for c in row.cells)
             return found * (sum(map(bool, row.cells)) > 1 or not row.at(0))  # a lone word is a title
 
         def fit(separator: str) -> tuple[int, int, int]:

@@ -4,12 +4,13 @@ import os
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from rac_runtime.errors import RacError, log
 from rac_runtime.labelled.finder import Finder
 from rac_runtime.labelled.folders import is_image
-from rac_runtime.labelled.grid import PROBED_ROWS, Grid, heads_images, heads_labels
+from rac_runtime.labelled.grid import PROBED_ROWS, Grid, heads_labels
 from rac_runtime.labelled.label_columns import are_flags, labelled_by
 from rac_runtime.labelled.sets import LabelledSet, Split, Splits
 from rac_runtime.labelled.split_columns import (
@@ -82,28 +83,33 @@ def annotated(path: Path) -> LabelledSet:
 
 
 def _image_column(grid: Grid, finder: Finder) -> int:
-    filled, probed = grid.filled_columns(), grid.rows[:PROBED_ROWS]
-    if columns := [c for c in filled if any(is_image(row.at(c)) for row in probed)]:
-        fullest = max(columns, key=lambda column: len(grid.rows[0].at(column)))
-        if all(row.at(fullest).endswith(row.at(c)) for row in probed for c in columns):
-            return fullest  # the only one, or a path beside its bare name
-        columns = [c for c in columns if heads_images(grid.header.at(c))] or columns
-    else:
-        columns = _id_columns(grid, finder)
-    if len(columns) == 1:
-        return columns[0]
-    if columns:
+    columns = _naming_images(grid, finder)
+    if not columns:
+        raise RacError(f"no column of {grid.path} names an image under {finder.root}: {_WHERE}")
+    fullest = max(columns, key=lambda column: len(grid.rows[0].at(column)))
+    if not all(_abbreviates(grid, finder, column, fullest) for column in columns if column != fullest):
         raise RacError(
             f"several columns of {grid.path} name images ({grid.names(columns)}): give --image-column"
         )
-    raise RacError(f"no column of {grid.path} names an image under {finder.root}: {_WHERE}")
+    return fullest
 
 
-def _id_columns(grid: Grid, finder: Finder) -> list[int]:
+def _naming_images(grid: Grid, finder: Finder) -> list[int]:
     """Only the files can tell ids from other values. A label may name one by chance, but labels repeat."""
-    headed = [c for c in grid.filled_columns() if grid.header.at(c) and not heads_labels(grid.header.at(c))]
-    sizes = {c: len(set(grid.values(c))) for c in headed or [0] if finder.finds_any(grid.values(c))}
-    return [column for column, size in sizes.items() if size > _NEARLY_ALL * max(sizes.values())]
+    sizes = {column: len(set(grid.values(column))) for column in grid.filled_columns()}
+    columns = [c for c in sizes if any(is_image(row.at(c)) for row in grid.rows[:PROBED_ROWS])]
+    headed = [c for c in sizes if grid.header.at(c) and not heads_labels(grid.header.at(c))]
+    for column in sorted(headed or ([] if columns else [0]), key=lambda c: -sizes.get(c, 0)):
+        varied = all(sizes[column] > _NEARLY_ALL * sizes[other] for other in columns)
+        if column not in columns and varied and finder.finds_any(grid.values(column)):
+            columns.append(column)
+    return sorted(columns)
+
+
+def _abbreviates(grid: Grid, finder: Finder, short: int, full: int) -> bool:
+    """As a bare name beside its path does, unless it also fits a file that is not among those paths."""
+    shorter, fuller = (set(chain(*finder.candidates(grid.values(column)))) for column in (short, full))
+    return shorter <= fuller and all(row.at(short) in row.at(full) for row in grid.rows)
 
 
 def _check_quotes(grid: Grid, finder: Finder, image: int) -> None:
