@@ -429,6 +429,35 @@ def test_columns_that_name_different_files_are_never_guessed(tmp_path, folder, r
     assert read_labelled(Table(path, image_column="image"), []).images[0] == tmp_path / folder / "a.png"
 
 
+@pytest.mark.parametrize("missing", ["NA", "#N/A", "nan", "-1"])
+@pytest.mark.parametrize("classes", [["1", "2", "10"], ["ant", "bee", "cat"]])
+def test_a_missing_label_is_a_class_only_for_a_model_that_has_it(tmp_path, missing, classes):
+    cells = [classes[1], classes[2], missing, classes[0]]
+    labelled = read_labelled(written(tmp_path, "file,label", "{0}.png,{2}", cells), [])
+    assert labelled.classes == classes
+    for known in (None, classes):
+        with pytest.raises(RacError, match=f"line 4 .* no label in label, only {missing}: .* --classes"):
+            labelled.samples(known)
+    assert [label for _, label in labelled.samples([missing, *classes])] == [2, 3, 0, 1]
+
+
+def test_labels_that_only_look_missing_are_classes(tmp_path):
+    path = written(tmp_path, "file,label", "{2}/{0}.png,{2}", ["NA", "EU"] * 2, "NA/{}.png EU/{}.png")
+    assert named(read_labelled(path, []))[0] == ("a.png", "NA")
+    assert read_labelled(tmp_path, []).classes == ["EU", "NA"]
+    assert read_labelled(table(tmp_path, "a.png,-1", "b.png,1"), []).classes == ["-1", "1"]
+
+
+def test_a_class_called_target_is_not_taken_for_the_labels(tmp_path):
+    cells = ["1,0,0", "0,1,0", "0,0,1", "1,0,0"]
+    path = written(tmp_path, "file,background,target,clutter", "{0}.png,{2}", cells)
+    with pytest.raises(RacError, match="beside background, clutter: give --label-column"):
+        splits_of(path)
+    classes = ["background", "target", "clutter"]
+    assert read_labelled(Table(path, label_column=classes), []).classes == classes
+    assert read_labelled(Table(path, label_column="target"), []).labels == [0, 1, 0, 0]
+
+
 def assert_holds(labelled, pixels, classes):
     np.testing.assert_array_equal(np.stack(labelled.images), pixels)
     assert [labelled.classes[label] for label in labelled.labels] == [classes[label] for label in LABELS]

@@ -1,19 +1,20 @@
 """Each row's class, from a column of labels, a pair of numbers and names, or a column for each class."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from rac_runtime.errors import RacError, log
 from rac_runtime.labelled.folders import loosely
 from rac_runtime.labelled.grid import Grid, Row, flag, heads_labels, whole_number
-from rac_runtime.labelled.sets import LabelledSet
+from rac_runtime.labelled.sets import MISSING_LABELS, LabelledSet
 
 
 def labelled_by(grid: Grid, images: Sequence[Path], columns: Sequence[int]) -> LabelledSet:
     if len(columns) == 1:
-        return LabelledSet.named(grid.path, images, _labels(grid, columns[0]))
+        doubtful = _doubtful(grid, images, columns[0])
+        return LabelledSet.named(grid.path, images, _labels(grid, columns[0], doubtful), doubtful)
     if are_flags(grid, columns):
         return _one_hot(grid, images, columns)
     if len(columns) == 2 and (both := _numbers_with_names([labelled_by(grid, images, [c]) for c in columns])):
@@ -44,7 +45,34 @@ def _one_hot(grid: Grid, images: Sequence[Path], columns: Sequence[int]) -> Labe
     return replace(labelled, labels=[label for _, label in labelled.samples(classes)], classes=classes)
 
 
-def _labels(grid: Grid, column: int) -> list[str]:
+def check_not_one_of_many(grid: Grid, label: int, others: Sequence[int]) -> None:
+    """A class with a column of its own may happen to be called `target`."""
+    if not grid.has_flags(label):
+        return
+    marked = [row for row in grid.rows if flag(row.at(label))]
+    rest = [c for c in others if grid.has_flags(c) and not any(flag(row.at(c)) for row in marked)]
+    if marked and rest and all(sum(bool(flag(row.at(c))) for c in (label, *rest)) == 1 for row in grid.rows):
+        raise RacError(
+            f"in {grid.path}, {grid.names([label])} could hold the labels, or be a class beside "
+            f"{grid.names(rest)}: give --label-column for it alone, or once for each class"
+        )
+
+
+def _doubtful(grid: Grid, images: Sequence[Path], column: int) -> dict[str, str]:
+    """What programs write for no label, with its error. Two classes may well be -1 and 1."""
+    several = len(set(grid.values(column))) > 2
+    faults: dict[str, str] = {}
+    for row, image in zip(grid.rows, images, strict=True):
+        label = row.at(column)
+        missing = label in MISSING_LABELS or (several and label[:1] == "-" and whole_number(label[1:]))
+        if missing and label not in faults and label not in image.parent.parts:
+            cause = f"has no label in {grid.names([column])}, only {label}"
+            remedy = "if that is a class, name it in --classes, or keep its images in a folder of that name"
+            faults[label] = str(grid.fault(row, f"{cause}: {remedy}"))
+    return faults
+
+
+def _labels(grid: Grid, column: int, doubtful: Collection[str]) -> list[str]:
     """Whole numbers lose their decimals. A name in several letter cases takes its commonest."""
     labels = grid.values(column)
     if "" in labels:
@@ -52,16 +80,18 @@ def _labels(grid: Grid, column: int) -> list[str]:
     heading = grid.header.at(column)  # pandas may head columns with their numbers
     if heading in labels and not heads_labels(heading) and heading != str(column):
         raise grid.fault(grid.header, "has a label, but no image's file name")
-    numbers = {label: whole_number(label) for label in set(labels)}
+    numbers = {label: whole_number(label) for label in set(labels).difference(doubtful)}
     if None not in numbers.values():
-        return [str(numbers[label]) for label in labels]
+        return [str(numbers.get(label, label)) for label in labels]
     spellings: dict[str, str] = {}
+    spelt = {}
     for label, _ in Counter(sorted(labels, reverse=True)).most_common():  # lower case wins a tie
         # A single letter's case is what tells classes of handwriting apart.
-        usual = spellings.setdefault(label if len(label) == 1 else loosely(label), label)
-        if usual != label:
-            log.warning("In %s, the label %s is taken to be %s", grid.path, label, usual)
-    return [spellings[label if len(label) == 1 else loosely(label)] for label in labels]
+        exact = len(label) == 1 or label in doubtful
+        spelt[label] = label if exact else spellings.setdefault(loosely(label), label)
+        if spelt[label] != label:
+            log.warning("In %s, the label %s is taken to be %s", grid.path, label, spelt[label])
+    return [spelt[label] for label in labels]
 
 
 def _numbers_with_names(readings: list[LabelledSet]) -> LabelledSet | None:

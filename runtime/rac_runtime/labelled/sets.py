@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -20,6 +20,7 @@ SPLIT_NAMES: dict[str, Split] = {
     **dict.fromkeys(("test", "testing"), "test"),
 }
 LABEL_WORDS = frozenset("label labels class classes category target targets y".split())
+MISSING_LABELS = frozenset("NA N/A #N/A <NA> nan NaN NULL".split())
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class LabelledSet:
     classes: Sequence[str]
     numbered: bool = False
     """The classes are numbers, which may stand for a model's outputs."""
+    doubtful: Mapping[str, str] = field(default_factory=dict)
+    """Labels such as `NA`, in the positions after `classes`. Each has its error for a model that lacks it."""
 
     def __post_init__(self) -> None:
         check_class_count(len(self.classes))
@@ -38,25 +41,33 @@ class LabelledSet:
             raise RacError(f"there are no images in {self.origin}")
 
     @classmethod
-    def named(cls, origin: Path, images: Sequence[Source], names: Sequence[str]) -> "LabelledSet":
+    def named(
+        cls, origin: Path, images: Sequence[Source], names: Sequence[str], doubtful: Mapping[str, str] = {}
+    ) -> "LabelledSet":
         """From each image's class name. Numbers sort by value."""
-        numbered = all(name.isdecimal() for name in names)
-        classes = sorted(set(names), key=int if numbered else str)
-        positions = {name: label for label, name in enumerate(classes)}
-        return cls(origin, images, [positions[name] for name in names], classes, numbered)
+        sure = set(names) - doubtful.keys()
+        numbered = all(name.isdecimal() for name in sure)
+        classes = sorted(sure, key=int if numbered else str)
+        positions = {name: label for label, name in enumerate([*classes, *doubtful])}
+        return cls(origin, images, [positions[name] for name in names], classes, numbered, doubtful)
 
     def samples(self, classes: Sequence[str] | None = None) -> list[Sample]:
         """With labels that are positions in a model's `classes`, by default the set's own."""
         known = classes or self.classes
-        numbers = map(int, known) if all(name.isdecimal() for name in known) else range(len(known))
-        by_number = {number: label for label, number in enumerate(numbers)}
+        numbers = {int(name): label for label, name in enumerate(known) if re.fullmatch(r"-?\d+", name)}
+        named_by_numbers = len(numbers) == len(set(known) - MISSING_LABELS)
+        by_number = numbers if named_by_numbers else dict(enumerate(range(len(known))))
 
         def position(name: str) -> int:
-            if self.numbered and int(name) in by_number:
+            if name in self.doubtful:
+                if name not in known:
+                    raise RacError(self.doubtful[name])
+            elif self.numbered and int(name) in by_number:
                 return by_number[int(name)]
             return class_label(name, known, f"in {self.origin}, {name}")
 
-        positions = {label: position(self.classes[label]) for label in sorted(set(self.labels))}
+        names = [*self.classes, *self.doubtful]
+        positions = {label: position(names[label]) for label in sorted(set(self.labels))}
         return [(image, positions[label]) for image, label in zip(self.images, self.labels, strict=True)]
 
 

@@ -11,7 +11,7 @@ from rac_runtime.errors import RacError, log
 from rac_runtime.labelled.finder import Finder
 from rac_runtime.labelled.folders import is_image
 from rac_runtime.labelled.grid import PROBED_ROWS, Grid, heads_labels
-from rac_runtime.labelled.label_columns import are_flags, labelled_by
+from rac_runtime.labelled.label_columns import are_flags, check_not_one_of_many, labelled_by
 from rac_runtime.labelled.sets import LabelledSet, Split, Splits
 from rac_runtime.labelled.split_columns import (
     check_unused,
@@ -149,6 +149,9 @@ def _roles(grid: Grid, image: int, labels: list[int], split: str | None) -> tupl
     headed = [
         c for c, text in enumerate(grid.header.cells) if heads_labels(text) and c not in (image, *divides)
     ]
+    if not labels and len(headed) == 1:
+        spare = [c for c in others if c not in divides and not is_headed_as_a_split(heading(c))]
+        check_not_one_of_many(grid, headed[0], spare)
     labels = labels or [c for c in headed if c in others] or headed  # no other stands in for an empty one
     if split is None:
         rest = [c for c in others if c not in labels]
