@@ -458,6 +458,25 @@ def test_a_class_called_target_is_not_taken_for_the_labels(tmp_path):
     assert read_labelled(Table(path, label_column="target"), []).labels == [0, 1, 0, 0]
 
 
+@pytest.mark.parametrize(
+    ("heading", "row"),
+    [
+        ("isic_id,dx", "{0},{2}"),
+        ("Bild;Klasse", "{0};{2}"),
+        (",0,1", "7,{0}.png,{2}"),
+        ("0,1", "{0}.png,{2}"),
+    ],
+)
+def test_an_unfamiliar_header_is_no_missing_image(tmp_path, caplog, heading, row):
+    assert read_labelled(written(tmp_path, heading, row), []).labels == [1, 1, 0, 0]
+    assert "ERROR" not in caplog.text
+
+
+def test_a_first_row_with_a_label_is_no_header(tmp_path, caplog):
+    assert stems(written(tmp_path, "gone,cat", "{},{}")) == {None: "abcd"}
+    assert "there is no image 'gone'" in caplog.text
+
+
 def assert_holds(labelled, pixels, classes):
     np.testing.assert_array_equal(np.stack(labelled.images), pixels)
     assert [labelled.classes[label] for label in labelled.labels] == [classes[label] for label in LABELS]

@@ -62,8 +62,11 @@ class Grid:
     rows: list[Row]
 
     @classmethod
-    def parse(cls, path: Path, text: str, headings: Collection[str]) -> "Grid":
-        """`headings` are those that the user named, which mark the header as the usual ones do."""
+    def parse(cls, path: Path, text: str, headings: Collection[str], finds: Callable[[str], bool]) -> "Grid":
+        """`headings` are those that the user named, which mark the header as the usual ones do.
+
+        `finds` tells whether a cell is the id of an image.
+        """
 
         def known(row: Row) -> int:
             named = {loosely(heading) for heading in headings if not heading.isdecimal()}
@@ -81,7 +84,7 @@ class Grid:
 
         separator = max(_SEPARATORS, key=fit)
         rows = list(_rows(path, text, separator))
-        header, start = _header(rows[:PROBED_ROWS], known)
+        header, start = _header(rows[:PROBED_ROWS], known, finds)
         body = [row for row in rows[start:] if row.cells != header.cells]
         if not any(len(row.cells) > 1 for row in body):
             raise RacError(f"{path} has no row with an image's name and a label beside it")
@@ -132,13 +135,17 @@ class Grid:
         return RacError(f"line {row.line} of {self.path} {cause}")
 
 
-def _header(rows: list[Row], known: Callable[[Row], int]) -> tuple[Row, int]:
+def _header(rows: list[Row], known: Callable[[Row], int], finds: Callable[[str], bool]) -> tuple[Row, int]:
     """And the position at which the images start. `known` counts a row's familiar headings."""
     above = list(takewhile(lambda row: not any(map(is_image, row.cells)), rows))
     if any(map(known, above)):
         header = max(above, key=known)
         return header, above.index(header) + 1
-    start = len(above) if len(above) < len(rows) else 0  # with no suffixes, nothing marks a title
+    start = len(above)
+    if start == len(rows):  # with no suffixes, a header is a first row with no image and no value of another
+        first = rows[0].cells if rows[1:] else []
+        recurs = any(cell and cell == row.at(c) for row in rows[1:] for c, cell in enumerate(first))
+        start = int(len(first) > 1 and not recurs and not any(map(finds, first)))
     is_header = start and len(rows[start - 1].cells) == len(rows[start].cells)
     return rows[start - 1] if is_header else Row(0, []), start
 

@@ -77,8 +77,9 @@ def _labels(grid: Grid, column: int, doubtful: Collection[str]) -> list[str]:
     labels = grid.values(column)
     if "" in labels:
         raise grid.fault(grid.rows[labels.index("")], f"has no label in {grid.names([column])}")
-    heading = grid.header.at(column)  # pandas may head columns with their numbers
-    if heading in labels and not heads_labels(heading) and heading != str(column):
+    heading, headings = grid.header.at(column), [*filter(None, grid.header.cells)]
+    counted = headings == [*map(str, range(len(headings)))]  # pandas may head columns with their numbers
+    if heading in labels and not heads_labels(heading) and not counted:
         raise grid.fault(grid.header, "has a label, but no image's file name")
     numbers = {label: whole_number(label) for label in set(labels).difference(doubtful)}
     if None not in numbers.values():

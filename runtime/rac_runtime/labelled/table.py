@@ -62,8 +62,9 @@ def text_in(path: Path) -> str:
 def splits(table: Table) -> Splits:
     path = Path(table)
     labels = [table.label_column] if isinstance(table.label_column, str) else table.label_column
-    grid = Grid.parse(path, text_in(path), [name for name in (table.image_column, *labels) if name])
     finder = Finder(path, Path(table.image_folder) if table.image_folder else None)
+    headings = [name for name in (table.image_column, *labels) if name]
+    grid = Grid.parse(path, text_in(path), headings, lambda cell: finder.finds_any([cell]))
     image = grid.column(table.image_column) if table.image_column else _image_column(grid, finder)
     _check_quotes(grid, finder, image)
     grid, images = _with_files(grid, finder, image)
