@@ -477,6 +477,12 @@ def test_a_first_row_with_a_label_is_no_header(tmp_path, caplog):
     assert "there is no image 'gone'" in caplog.text
 
 
+def test_a_bare_name_beside_its_absolute_path_is_the_same_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    written(tmp_path, "name,path,label", f"{{0}}.png,{tmp_path}/{{0}}.png,{{1}}")
+    assert stems("t.csv") == {None: "abcd"}
+
+
 def assert_holds(labelled, pixels, classes):
     np.testing.assert_array_equal(np.stack(labelled.images), pixels)
     assert [labelled.classes[label] for label in labelled.labels] == [classes[label] for label in LABELS]

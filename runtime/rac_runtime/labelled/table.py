@@ -109,7 +109,9 @@ def _naming_images(grid: Grid, finder: Finder) -> list[int]:
 
 def _abbreviates(grid: Grid, finder: Finder, short: int, full: int) -> bool:
     """As a bare name beside its path does, unless it also fits a file that is not among those paths."""
-    shorter, fuller = (set(chain(*finder.candidates(grid.values(column)))) for column in (short, full))
+    shorter, fuller = (
+        {*map(os.path.realpath, chain(*finder.candidates(grid.values(column))))} for column in (short, full)
+    )
     return shorter <= fuller and all(row.at(short) in row.at(full) for row in grid.rows)
 
 
