@@ -483,6 +483,11 @@ def test_a_bare_name_beside_its_absolute_path_is_the_same_file(tmp_path, monkeyp
     assert stems("t.csv") == {None: "abcd"}
 
 
+def test_other_folders_beside_plain_splits_are_no_splits(tmp_path):
+    touch(tmp_path, *(f"{name}/cat/a.png" for name in ("train", "test", "train_masks", "val_masks")))
+    assert list(splits_of(tmp_path)) == ["test", "train"]
+
+
 def assert_holds(labelled, pixels, classes):
     np.testing.assert_array_equal(np.stack(labelled.images), pixels)
     assert [labelled.classes[label] for label in labelled.labels] == [classes[label] for label in LABELS]

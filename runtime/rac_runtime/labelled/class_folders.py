@@ -6,9 +6,9 @@ from pathlib import Path
 from rac_runtime.errors import RacError
 from rac_runtime.format.manifest import check_class_count
 from rac_runtime.labelled import table
-from rac_runtime.labelled.folders import as_text, image_files, loosely, subfolders
-from rac_runtime.labelled.sets import SPLIT_NAMES, LabelledSet, Split, Splits
-from rac_runtime.labelled.split_names import paired, split_in
+from rac_runtime.labelled.folders import as_text, image_files, subfolders
+from rac_runtime.labelled.sets import LabelledSet, Split, Splits
+from rac_runtime.labelled.split_names import other_words, paired, split_in
 
 _ANNOTATIONS = "val_annotations.txt"
 
@@ -23,11 +23,10 @@ def splits(root: Path) -> Splits:
             )
         named = {}
     found: dict[Split | None, Path] = {}
-    plain = {split_in(name) for name in named if loosely(name) in SPLIT_NAMES}
-    for name, folder in named.items():
-        split = split_in(name)
-        # Beside "train", "train_masks" is something else.
-        if _is_labelled(folder) and (loosely(name) in SPLIT_NAMES or split not in plain):
+    # Beside "train" and "test", "val_masks" is something else.
+    for name in sorted(paired([name for name in named if not other_words(name)]) or named):
+        split, folder = split_in(name), named[name]
+        if _is_labelled(folder):
             if split in found:
                 raise RacError(f"{root} has both {found[split].name} and {name}: give one of those folders")
             found[split] = folder
