@@ -55,6 +55,8 @@ def test_folders_as_people_keep_them(tmp_path):
         (["train/a.png", "valid/b.png"], "splits with no class folders"),
         (["train/cat/a.png", "train/dog/a.png", "eval/cat/a.png"], "could be a split or a class"),
         (["train/cat/a.png", "val/cat/a.png", "valid/cat/a.png"], "both val and valid"),
+        (["training_set/cat/a.png", "training_set/dog/a.png", "eval/cat/a.png"], "a split or a class"),
+        (["cat/train/a.png", "cat/test/b.png", "dog/train/c.png"], r"holds splits \(test, train\)"),
     ],
 )
 def test_folders_that_cannot_be_labelled_are_refused(tmp_path, names, cause):
@@ -96,7 +98,7 @@ def test_tiny_imagenet(tmp_path):
         (',file,Class Name,width\r0,"a.jpg","café",640\r1,"b.JPG","tea",480\r', "utf-8"),
         ("a.jpg café\nb.JPG tea\n", "utf-8"),
         (",filename,drink\n0,a.jpg,café\n1,b.JPG,tea\n", "utf-8"),
-        ("image,mask,x,y,label\na.jpg,masks/a_mask.png,3,4,café\nb.JPG,masks/b_mask.png,5,6,tea", "utf-8"),
+        ("id,name,path,x,label\na,a.jpg,images/a.jpg,3,café\nb,b.JPG,images/b.JPG,5,tea", "utf-8"),
         ("name, label\na.jpg, café\nname, label\nb.JPG, tea\n", "utf-8"),
     ],
 )
@@ -297,6 +299,193 @@ def test_whatever_is_not_used_is_named(tmp_path, caplog):
         assert said in caplog.text
     (left_out,) = (record.getMessage() for record in caplog.records if record.levelname == "ERROR")
     assert left_out.startswith("line 5") and "'gone'" in left_out
+
+
+@pytest.mark.parametrize(
+    ("train", "test"),
+    [
+        ("training_set", "test_set"),
+        ("seg_train/seg_train", "seg_test/seg_test"),
+        ("Training", "Testing"),
+        ("trainset", "Test Images"),
+    ],
+)
+def test_split_folders_as_data_sets_name_them(tmp_path, train, test):
+    touch(tmp_path, f"{train}/cat/a.png", f"{train}/dog/b.png", f"{test}/dog/c.png", "seg_pred/d.png")
+    assert {split: named(read()) for split, read in splits_of(tmp_path).items()} == {
+        "train": [("a.png", "cat"), ("b.png", "dog")],
+        "test": [("c.png", "dog")],
+    }
+
+
+def test_classes_may_have_a_split_s_word_in_their_names(tmp_path):
+    classes = ["bullet_train", "freight_train", "test_tube"]
+    touch(tmp_path, *(f"{name}/2024/a.png" for name in classes))
+    assert read_labelled(tmp_path, []).classes == classes
+
+
+def written(folder, heading, row, cells="1100", files="{}.png", name="t.csv"):
+    """Two cats and two dogs. `row` takes an image's stem, its label and its cell."""
+    touch(folder, *(pattern.format(stem) for pattern in files.split() for stem in "abcd"))
+    rows = map(row.format, "abcd", ["cat", "dog"] * 2, cells)
+    (folder / name).write_text("\n".join([heading, *rows]))
+    return folder / name
+
+
+def stems(path):
+    return {split: "".join(file.stem for file in read().images) for split, read in splits_of(path).items()}
+
+
+@pytest.mark.parametrize(
+    ("heading", "cells", "expected"),
+    [
+        ("istest", "1100", {"test": "ab", "train": "cd"}),
+        ("is_training_img", "1100", {"train": "ab", "test": "cd"}),
+        ("is_valid", ["1", "", "", "1"], {"val": "ad", "train": "bc"}),
+    ],
+)
+def test_a_flag_headed_by_a_split_alone_divides_the_rows(tmp_path, heading, cells, expected):
+    assert stems(written(tmp_path, f"file,label,{heading}", "{}.png,{},{}", cells)) == expected
+
+
+@pytest.mark.parametrize(
+    ("heading", "cells"),
+    [
+        ("test_passed", "1100"),
+        ("has_train", "1100"),
+        ("is_test_passed", "1100"),
+        ("holdout", "1100"),
+        ("test", ["x", "", "", "x"]),
+        ("dataset", ["train", "train", "eval", "eval"]),
+        ("folder", ["train2017", "val2017"] * 2),
+    ],
+)
+def test_a_column_that_may_be_a_split_is_neither_used_nor_passed_over(tmp_path, heading, cells):
+    path = written(tmp_path, f"file,label,{heading}", "{}.png,{},{}", cells)
+    with pytest.raises(RacError, match=f"{heading}.*--split-column"):
+        splits_of(path)
+    assert stems(Table(path, split_column="none")) == {None: "abcd"}
+
+
+def test_paths_under_split_folders_divide_the_rows_only_when_asked(tmp_path):
+    cells = ["train", "train", "test", "test"]
+    path = written(tmp_path, "file,label", "{2}/{0}.png,{1}", cells, "train/{}.png test/{}.png")
+    with pytest.raises(RacError, match=r"folders named test: give --split-column 1 .* none"):
+        splits_of(path)
+    assert stems(Table(path, split_column="file")) == {"train": "ab", "test": "cd"}
+    assert stems(Table(path, split_column="none")) == {None: "abcd"}
+
+
+def test_a_class_s_folder_or_name_is_no_split(tmp_path):
+    files = "val/train/{}.png val/bus/{}.png"
+    path = written(tmp_path, "file,thing", "val/{2}/{0}.png,{2}", ["train", "bus"] * 2, files)
+    assert stems(path) == {None: "abcd"}
+
+
+@pytest.mark.parametrize(
+    ("name", "rival"),
+    [("val.csv", "val_images"), ("val.csv", "images/valid"), ("train_labels.csv", "train"), ("t.csv", "t")],
+)
+def test_two_folders_with_a_claim_to_a_table_are_never_guessed(tmp_path, name, rival):
+    path = written(tmp_path, "file,label", "{}.png,{}", files=f"images/{{}}.png {rival}/{{}}.png", name=name)
+    with pytest.raises(RacError, match=r"could be in .* --image-folder"):
+        splits_of(path)
+    assert read_labelled(Table(path, image_folder=tmp_path / rival), []).images[0].parent == tmp_path / rival
+
+
+@pytest.mark.parametrize("folder", ["images", "train"])
+def test_a_usual_folder_goes_before_an_unrelated_one(tmp_path, folder):
+    files = f"{folder}/{{}}.png masks/{{}}.png test/{{}}.png"
+    path = written(tmp_path, "file,label", "{}.png,{}", files=files, name="train.csv")
+    assert read_labelled(path, []).images[0] == tmp_path / folder / "a.png"
+
+
+@pytest.mark.parametrize(
+    ("prefix", "folder"),
+    [
+        ("/data/upload/1/", "images"),
+        ("/data/local-files/?d=images/", "images"),
+        ("../input/pets/images/", "images"),
+        ("C:\\Users\\me\\images\\", None),
+    ],
+)
+def test_another_machine_s_folders_are_dropped(tmp_path, prefix, folder):
+    path = written(tmp_path, "path,label", prefix + "{}.png,{}", files="images/{}.png masks/{}.png")
+    labelled = read_labelled(Table(path, image_folder=folder and tmp_path / folder), [])
+    assert labelled.images == [tmp_path / f"images/{stem}.png" for stem in "abcd"]
+
+
+def test_a_missing_folder_is_not_replaced_by_another(tmp_path):
+    with pytest.raises(RacError, match="--image-folder"):
+        splits_of(written(tmp_path, "path,label", "/input/test/{}.png,{}", files="images/{}.png"))
+
+
+@pytest.mark.parametrize("folder", [".", "images"])
+@pytest.mark.parametrize("row", ["{0}.png,masks/{0}.png,{1}", "{0},masks/{0}.png,{1}"])
+def test_columns_that_name_different_files_are_never_guessed(tmp_path, folder, row):
+    path = written(tmp_path, "image,mask,label", row, files=folder + "/{}.png masks/{}.png")
+    with pytest.raises(RacError, match=r"\(image, mask\): give --image-column"):
+        splits_of(path)
+    assert read_labelled(Table(path, image_column="image"), []).images[0] == tmp_path / folder / "a.png"
+
+
+@pytest.mark.parametrize("missing", ["NA", "#N/A", "nan", "-1"])
+@pytest.mark.parametrize("classes", [["1", "2", "10"], ["ant", "bee", "cat"]])
+def test_a_missing_label_is_a_class_only_for_a_model_that_has_it(tmp_path, missing, classes):
+    cells = [classes[1], classes[2], missing, classes[0]]
+    labelled = read_labelled(written(tmp_path, "file,label", "{0}.png,{2}", cells), [])
+    assert labelled.classes == classes
+    for known in (None, classes):
+        with pytest.raises(RacError, match=f"line 4 .* no label in label, only {missing}: .* --classes"):
+            labelled.samples(known)
+    assert [label for _, label in labelled.samples([missing, *classes])] == [2, 3, 0, 1]
+
+
+def test_labels_that_only_look_missing_are_classes(tmp_path):
+    path = written(tmp_path, "file,label", "{2}/{0}.png,{2}", ["NA", "EU"] * 2, "NA/{}.png EU/{}.png")
+    assert named(read_labelled(path, []))[0] == ("a.png", "NA")
+    assert read_labelled(tmp_path, []).classes == ["EU", "NA"]
+    assert read_labelled(table(tmp_path, "a.png,-1", "b.png,1"), []).classes == ["-1", "1"]
+
+
+def test_a_class_called_target_is_not_taken_for_the_labels(tmp_path):
+    cells = ["1,0,0", "0,1,0", "0,0,1", "1,0,0"]
+    path = written(tmp_path, "file,background,target,clutter", "{0}.png,{2}", cells)
+    with pytest.raises(RacError, match="beside background, clutter: give --label-column"):
+        splits_of(path)
+    classes = ["background", "target", "clutter"]
+    assert read_labelled(Table(path, label_column=classes), []).classes == classes
+    assert read_labelled(Table(path, label_column="target"), []).labels == [0, 1, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("heading", "row"),
+    [
+        ("isic_id,dx", "{0},{2}"),
+        ("Bild;Klasse", "{0};{2}"),
+        (",0,1", "7,{0}.png,{2}"),
+        ("0,1", "{0}.png,{2}"),
+    ],
+)
+def test_an_unfamiliar_header_is_no_missing_image(tmp_path, caplog, heading, row):
+    assert read_labelled(written(tmp_path, heading, row), []).labels == [1, 1, 0, 0]
+    assert "ERROR" not in caplog.text
+
+
+def test_a_first_row_with_a_label_is_no_header(tmp_path, caplog):
+    assert stems(written(tmp_path, "gone,cat", "{},{}")) == {None: "abcd"}
+    assert "there is no image 'gone'" in caplog.text
+
+
+def test_a_bare_name_beside_its_absolute_path_is_the_same_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    written(tmp_path, "name,path,label", f"{{0}}.png,{tmp_path}/{{0}}.png,{{1}}")
+    assert stems("t.csv") == {None: "abcd"}
+
+
+def test_other_folders_beside_plain_splits_are_no_splits(tmp_path):
+    touch(tmp_path, *(f"{name}/cat/a.png" for name in ("train", "test", "train_masks", "val_masks")))
+    assert list(splits_of(tmp_path)) == ["test", "train"]
 
 
 def assert_holds(labelled, pixels, classes):

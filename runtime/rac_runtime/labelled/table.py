@@ -4,15 +4,22 @@ import os
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from rac_runtime.errors import RacError, log
 from rac_runtime.labelled.finder import Finder
 from rac_runtime.labelled.folders import is_image
-from rac_runtime.labelled.grid import PROBED_ROWS, Grid, heads_images, heads_labels
-from rac_runtime.labelled.label_columns import are_flags, labelled_by
+from rac_runtime.labelled.grid import PROBED_ROWS, Grid, heads_labels
+from rac_runtime.labelled.label_columns import are_flags, check_not_one_of_many, labelled_by
 from rac_runtime.labelled.sets import LabelledSet, Split, Splits
-from rac_runtime.labelled.split_columns import holds_splits, is_headed_as_a_split, splits_of_rows
+from rac_runtime.labelled.split_columns import (
+    check_unused,
+    holds_splits,
+    is_headed_as_a_split,
+    splits_of_folders,
+    splits_of_rows,
+)
 
 MAX_BYTES = 512 << 20
 SUFFIXES = (".csv", ".tsv", ".txt")
@@ -55,14 +62,18 @@ def text_in(path: Path) -> str:
 def splits(table: Table) -> Splits:
     path = Path(table)
     labels = [table.label_column] if isinstance(table.label_column, str) else table.label_column
-    grid = Grid.parse(path, text_in(path), [name for name in (table.image_column, *labels) if name])
     finder = Finder(path, Path(table.image_folder) if table.image_folder else None)
+    headings = [name for name in (table.image_column, *labels) if name]
+    grid = Grid.parse(path, text_in(path), headings, lambda cell: finder.finds_any([cell]))
     image = grid.column(table.image_column) if table.image_column else _image_column(grid, finder)
     _check_quotes(grid, finder, image)
     grid, images = _with_files(grid, finder, image)
     label_columns, split_columns = _roles(grid, image, list(map(grid.column, labels)), table.split_column)
     whole = labelled_by(grid, images, label_columns)
-    divided = splits_of_rows(grid, split_columns)
+    if split_columns == [image] or not (split_columns or table.split_column):
+        divided = splits_of_folders(grid, image, images, whole.labels, asked=bool(split_columns))
+    else:
+        divided = splits_of_rows(grid, split_columns)
     _check_repeats(grid, whole, divided)
     return {split: partial(_part, whole, divided, split) for split in dict.fromkeys(divided)}
 
@@ -73,28 +84,35 @@ def annotated(path: Path) -> LabelledSet:
 
 
 def _image_column(grid: Grid, finder: Finder) -> int:
-    filled, probed = grid.filled_columns(), grid.rows[:PROBED_ROWS]
-    if columns := [c for c in filled if any(is_image(row.at(c)) for row in probed)]:
-        fullest = max(columns, key=lambda column: len(grid.rows[0].at(column)))
-        if all(row.at(fullest).endswith(row.at(c)) for row in probed for c in columns):
-            return fullest  # the only one, or a path beside its bare name
-        columns = [c for c in columns if heads_images(grid.header.at(c))] or columns
-    else:
-        columns = _id_columns(grid, finder)
-    if len(columns) == 1:
-        return columns[0]
-    if columns:
+    columns = _naming_images(grid, finder)
+    if not columns:
+        raise RacError(f"no column of {grid.path} names an image under {finder.root}: {_WHERE}")
+    fullest = max(columns, key=lambda column: len(grid.rows[0].at(column)))
+    if not all(_abbreviates(grid, finder, column, fullest) for column in columns if column != fullest):
         raise RacError(
             f"several columns of {grid.path} name images ({grid.names(columns)}): give --image-column"
         )
-    raise RacError(f"no column of {grid.path} names an image under {finder.root}: {_WHERE}")
+    return fullest
 
 
-def _id_columns(grid: Grid, finder: Finder) -> list[int]:
+def _naming_images(grid: Grid, finder: Finder) -> list[int]:
     """Only the files can tell ids from other values. A label may name one by chance, but labels repeat."""
-    headed = [c for c in grid.filled_columns() if grid.header.at(c) and not heads_labels(grid.header.at(c))]
-    sizes = {c: len(set(grid.values(c))) for c in headed or [0] if finder.finds_any(grid.values(c))}
-    return [column for column, size in sizes.items() if size > _NEARLY_ALL * max(sizes.values())]
+    sizes = {column: len(set(grid.values(column))) for column in grid.filled_columns()}
+    columns = [c for c in sizes if any(is_image(row.at(c)) for row in grid.rows[:PROBED_ROWS])]
+    headed = [c for c in sizes if grid.header.at(c) and not heads_labels(grid.header.at(c))]
+    for column in sorted(headed or ([] if columns else [0]), key=lambda c: -sizes.get(c, 0)):
+        varied = all(sizes[column] > _NEARLY_ALL * sizes[other] for other in columns)
+        if column not in columns and varied and finder.finds_any(grid.values(column)):
+            columns.append(column)
+    return sorted(columns)
+
+
+def _abbreviates(grid: Grid, finder: Finder, short: int, full: int) -> bool:
+    """As a bare name beside its path does, unless it also fits a file that is not among those paths."""
+    shorter, fuller = (
+        {*map(os.path.realpath, chain(*finder.candidates(grid.values(column))))} for column in (short, full)
+    )
+    return shorter <= fuller and all(row.at(short) in row.at(full) for row in grid.rows)
 
 
 def _check_quotes(grid: Grid, finder: Finder, image: int) -> None:
@@ -134,6 +152,9 @@ def _roles(grid: Grid, image: int, labels: list[int], split: str | None) -> tupl
     headed = [
         c for c, text in enumerate(grid.header.cells) if heads_labels(text) and c not in (image, *divides)
     ]
+    if not labels and len(headed) == 1:
+        spare = [c for c in others if c not in divides and not is_headed_as_a_split(heading(c))]
+        check_not_one_of_many(grid, headed[0], spare)
     labels = labels or [c for c in headed if c in others] or headed  # no other stands in for an empty one
     if split is None:
         rest = [c for c in others if c not in labels]
@@ -143,6 +164,9 @@ def _roles(grid: Grid, image: int, labels: list[int], split: str | None) -> tupl
             divides += [c for c in rest if holds_splits(grid, c)]
     labels = labels or [c for c in others if c not in divides]
     if split is None and (unused := [c for c in others if c not in (*labels, *divides)]):
+        classes = [tuple(map(row.at, labels)) for row in grid.rows]
+        for column in unused:
+            check_unused(grid, column, classes)
         log.warning("In %s, these columns are not used: %s", grid.path, grid.names(unused))
     return labels, divides
 
