@@ -21,6 +21,7 @@ from tests.image_files import png, pnm, tiff
 PIXELS = Preprocessing(4, 6, (0.5,), (0.5,))
 GREY = np.arange(0, 240, 10, dtype=np.uint8).reshape(4, 6)
 DEEP = GREY.astype(np.uint16)
+COLOURS = np.dstack([DEEP, DEEP // 2, DEEP // 3])
 
 
 def read(content, **settings):
@@ -165,9 +166,8 @@ def test_a_dark_16_bit_file_is_read_only_where_that_is_allowed_or_it_is_black():
 
 @pytest.mark.parametrize("write", [lambda values: png(values, 16), lambda values: pnm(values, 65535)])
 def test_16_bit_colours_are_read_only_at_full_depth(write):
-    colours = np.dstack([DEEP, DEEP // 2, DEEP // 3])
-    np.testing.assert_array_equal(read(write(colours * 257)), colours)
-    for values, depth in ((colours, None), (colours * 0 + 4095, None), (colours << 4, 12)):
+    np.testing.assert_array_equal(read(write(COLOURS * 257)), COLOURS)
+    for values, depth in ((COLOURS, None), (COLOURS * 0 + 4095, None), (COLOURS << 4, 12)):
         with pytest.raises(UnreadableImage, match="16-bit colour"):
             read(write(values), depth=depth)
 
@@ -180,6 +180,32 @@ def test_16_bit_colours_are_read_only_at_full_depth(write):
 def test_pixels_with_no_known_range_are_refused(content):
     with pytest.raises(UnreadableImage, match="no known range"):
         read(content)
+
+
+@pytest.mark.parametrize(
+    ("bits", "planar", "deflate"), [(8, True, False), (16, True, True), (16, False, False)]
+)
+def test_colour_tiffs_are_read_in_planes_or_interleaved(bits, planar, deflate):
+    content = tiff(COLOURS << (bits - 8), bits, planar=planar, deflate=deflate)
+    np.testing.assert_array_equal(read(content), COLOURS)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        tiff(COLOURS * 257, 16, planar=True),
+        tiff(DEEP >> 4, 4, planar=True),
+        tiff(DEEP, 8, planar=True, white_is_zero=True),
+        tiff(DEEP << 2, 10),
+        tiff(DEEP << 6, 14),
+        tiff(np.dstack([DEEP, DEEP]) * 257, 16),
+    ],
+    ids="planar-16 planar-4 planar-negative packed-10 packed-14 grey-alpha-16".split(),
+)
+def test_a_tiff_layout_that_pillow_cannot_read_is_refused_as_such(tmp_path, content):
+    (tmp_path / "a.tif").write_bytes(content)
+    with pytest.raises(UnreadableImage, match=r"TIFF's layout.* is not supported.*: save it"):
+        PIXELS.prepare(tmp_path / "a.tif")
 
 
 @pytest.mark.parametrize("format", ["PNG", "TIFF", "WEBP"])

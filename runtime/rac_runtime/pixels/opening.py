@@ -18,6 +18,8 @@ _SIGNATURE_BYTES = 12
 _HEIF = re.compile(rb"....ftyp(hei|hev|m[is]f1)", re.DOTALL)
 # Not TIFF, since a camera's raw files start as it does.
 _PHOTO = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|BM....\0{4}|RIFF....WEBP|....ftypavif", re.DOTALL)
+_TIFF = re.compile(rb"II[*+]\0|MM\0[*+]")
+_SEPARATE_PLANES = 2
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -40,11 +42,11 @@ def opened(source: object) -> Iterator[Image.Image]:
         raise RacError(f"an image must be a path, a PIL image or a uint8 array, not {type(source).__name__}")
     try:
         if isinstance(source, Image.Image):
-            yield _within_limit(source)
+            yield _checked(source)
         else:
             # Given a name, Pillow maps an uncompressed TIFF into memory, and scrambles a rotated one.
             with Path(source).open("rb") as file, _open(file) as image:
-                yield _within_limit(image)
+                yield _checked(image)
     except Exception as error:  # Pillow raises many kinds on damaged pixels
         raise UnreadableImage(f"cannot read image {source}: {summary(error)}") from error
 
@@ -81,16 +83,35 @@ def _overlooked_orientation(image: Image.Image) -> int:
 
 
 def _open(file: BufferedReader) -> Image.Image:
-    is_heif = _HEIF.match(file.peek(_SIGNATURE_BYTES))
+    start = file.peek(_SIGNATURE_BYTES)
     with suppress(UnidentifiedImageError):
         return Image.open(file)
-    if not is_heif:
+    if _TIFF.match(start):
+        raise ValueError(
+            "this TIFF's layout is not supported, or its tags are damaged: "
+            "save it as a PNG, or as a plain grey or RGB TIFF with 8 or 16 bits a sample"
+        )
+    if not _HEIF.match(start):
         raise ValueError("it is damaged, or in no format that Pillow reads")
     require("pillow_heif").register_heif_opener()
     return Image.open(file)
 
 
-def _within_limit(image: Image.Image) -> Image.Image:
+def _checked(image: Image.Image) -> Image.Image:
     if image.height * image.width > MAX_PIXELS:
         raise ValueError(too_large(image.height, image.width))
+    if image.format == "TIFF" and _has_misread_planes(image):
+        raise ValueError(
+            "this TIFF's layout, uncompressed planes of other than plain 8-bit samples, is not supported: "
+            "save it interleaved, or as a PNG"
+        )
     return image
+
+
+def _has_misread_planes(image: Image.Image) -> bool:
+    """Pillow takes an uncompressed plane for plain samples of the image's mode, whatever the tags say."""
+    tags, tag = getattr(image, "tag_v2", {}), ExifTags.Base
+    if tags.get(tag.PlanarConfiguration) != _SEPARATE_PLANES or image.info.get("compression") != "raw":
+        return False
+    same_bits = image.mode == "1" or set(tags.get(tag.BitsPerSample, ())) == {8}
+    return not (same_bits and tags.get(tag.PhotometricInterpretation) and tags.get(tag.FillOrder, 1) == 1)
