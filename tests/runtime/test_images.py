@@ -208,6 +208,24 @@ def test_a_tiff_layout_that_pillow_cannot_read_is_refused_as_such(tmp_path, cont
         PIXELS.prepare(tmp_path / "a.tif")
 
 
+def test_a_pil_image_that_was_refused_is_refused_again():
+    image = Image.open(io.BytesIO(png(COLOURS << 4, 16)))
+    for _ in range(2):
+        with pytest.raises(UnreadableImage, match="16-bit colour"):
+            PIXELS.prepare(image)
+
+
+@pytest.mark.parametrize(
+    ("content", "depth"),
+    [(pnm(DEEP << 2, 1023), 10), (png(COLOURS << 8, 16, tRNS=struct.pack(">3H", *COLOURS[1, 0] << 8)), 16)],
+    ids=["stated-range", "transparent-colour"],
+)
+def test_a_pil_image_gives_the_same_pixels_again(content, depth):
+    image = Image.open(io.BytesIO(content))
+    for _ in range(2):
+        np.testing.assert_array_equal(replace(PIXELS, depth=depth).prepare(image), read(content, depth=depth))
+
+
 @pytest.mark.parametrize("format", ["PNG", "TIFF", "WEBP"])
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_each_format_is_turned_once(tmp_path, format, orientation):

@@ -10,6 +10,7 @@ DEPTHS = range(8, 17)
 # So many unused bits leave 16 levels of 256, which is what 12-bit values give when read as 16-bit ones.
 _DARK_BITS = 4
 _SIGNED, _WHITE_IS_ZERO = 2, 0
+_KEPT_LAYOUT = "_rac_layout"
 
 
 def is_dark(peak: int, depth: int) -> bool:
@@ -29,10 +30,9 @@ def in_8_bits(image: Image.Image, depth: int, allow_dark: bool) -> Image.Image:
     if unbounded or _SIGNED in tags.get(Tag.SampleFormat, ()):
         raise ValueError("signed and 32-bit pixels have no known range: save it with 8 or 16 unsigned bits")
     if not _is_deep_grey(image):
-        _scale_transparent_colour(image)
         if stated is None:
             _check_colours(image, depth, allow_dark)
-        return image
+        return _with_transparent_colour_scaled(image)
     values = np.asarray(image)
     if stated is None:
         _check_fit(int(values.max()), depth, allow_dark)
@@ -62,17 +62,21 @@ def _stated_depth(image: Image.Image) -> int | None:
 
 def _layout(image: Image.Image) -> str:
     """Only the decoder's arguments tell a PNG's bits or a PGM's largest value, and loading drops them."""
-    tiles = getattr(image, "tile", None)
-    return str(tiles[0][3]) if tiles else ""
+    if tiles := getattr(image, "tile", None):
+        setattr(image, _KEPT_LAYOUT, str(tiles[0][3]))  # not in `info`, which edited copies inherit
+    return getattr(image, _KEPT_LAYOUT, "")
 
 
-def _scale_transparent_colour(image: Image.Image) -> None:
+def _with_transparent_colour_scaled(image: Image.Image) -> Image.Image:
     """Pillow brings a PNG's pixels to 8 bits, but not the colour that stands for a hidden one."""
     if image.format == "PNG" and (hidden := image.info.get("transparency")):
         if (layout := _layout(image)) == "RGB;16B":
+            image = image.copy()
             image.info["transparency"] = tuple(level >> 8 for level in hidden)
         elif most := {"L;2": 3, "L;4": 15}.get(layout):
+            image = image.copy()
             image.info["transparency"] = (hidden & most) * 255 // most
+    return image
 
 
 def _check_fit(peak: int, depth: int, allow_dark: bool) -> None:
