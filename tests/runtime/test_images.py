@@ -226,6 +226,65 @@ def test_a_pil_image_gives_the_same_pixels_again(content, depth):
         np.testing.assert_array_equal(replace(PIXELS, depth=depth).prepare(image), read(content, depth=depth))
 
 
+@pytest.mark.parametrize(("side", "stuck"), [(28, 1), (28, 7), (300, 90)])
+def test_stuck_pixels_are_clipped_and_do_not_hide_the_depth(side, stuck):
+    draws = np.random.default_rng(0)
+    grey = draws.integers(0, 256, (side, side), np.uint16)
+    values, places = grey << 4, draws.choice(grey.size, stuck)
+    values.flat[places], grey.flat[places] = 65535, 255
+    np.testing.assert_array_equal(read(png(values, 16), height=side, width=side, depth=12)[..., 0], grey)
+    for content in (png(values, 16), png(np.dstack([values] * 3), 16)):
+        for depth in (None, 16):
+            with pytest.raises(UnreadableImage, match="--depth"):
+                read(content, depth=depth)
+
+
+def test_a_small_highlight_is_not_taken_for_stuck_pixels():
+    night = np.full((300, 300), 512, np.uint16)
+    night[5:8, 5:8] = 60000
+    np.testing.assert_array_equal(read(png(night, 16), height=300, width=300)[..., 0], night >> 8)
+    with pytest.raises(UnreadableImage, match="reach 60000"):
+        read(png(night, 16), depth=12)
+
+
+def test_a_lone_dot_or_a_hidden_value_does_not_pass_for_the_full_range():
+    dot = np.pad([[4095]], 20)
+    for content in (png(dot, 16), png(np.where(DEEP, DEEP << 4, 65535), 16, tRNS=b"\xff\xff")):
+        with pytest.raises(UnreadableImage, match="reach only"):
+            read(content)
+
+
+@pytest.mark.parametrize("depth", [None, 10, 16])
+@pytest.mark.parametrize("bits", [8, 10, 12, 14])
+def test_a_tiff_s_largest_sample_value_states_its_depth(bits, depth):
+    most = (1 << bits) - 1
+    np.testing.assert_array_equal(read(tiff(DEEP << (bits - 8), 16, most=most), depth=depth)[..., 0], GREY)
+    with pytest.raises(UnreadableImage, match=f"only at a depth of 16, not {bits}"):
+        read(tiff(COLOURS << (bits - 8), 16, most=most), depth=depth, allow_dark=True)
+
+
+@pytest.mark.parametrize("most", [230 << 4, 65535, 255], ids=["brightest", "default", "exceeded"])
+def test_any_other_largest_sample_value_states_nothing(most):
+    np.testing.assert_array_equal(read(tiff(DEEP << 4, 16, most=most), depth=12)[..., 0], GREY)
+
+
+@pytest.mark.parametrize("values", [DEEP, COLOURS], ids=["grey", "colour"])
+def test_with_no_depth_on_record_values_that_fit_14_bits_are_refused(values):
+    with pytest.raises(UnreadableImage, match=r"scale them to 8.*--depth"):
+        read(png(values << 6, 16))
+    for said in ({"depth": 16}, {"allow_dark": True}):
+        assert (read(png(values << 6, 16), **said) == np.atleast_3d(values >> 2)).all()
+    assert (read(png(values << 7, 16)) == np.atleast_3d(values >> 1)).all()
+
+
+def test_a_black_16_bit_logo_is_read_by_its_alpha():
+    logo = np.dstack([0 * COLOURS, (255 - DEEP) * 257])
+    np.testing.assert_array_equal(read(png(logo, 16)), np.dstack([GREY] * 3))
+    for colours, alpha in ((COLOURS, 0 * DEEP + 65535), (COLOURS << 4, logo[..., 3]), (COLOURS, DEEP << 4)):
+        with pytest.raises(UnreadableImage, match="16-bit colour"):
+            read(png(np.dstack([colours, alpha]), 16))
+
+
 @pytest.mark.parametrize("format", ["PNG", "TIFF", "WEBP"])
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_each_format_is_turned_once(tmp_path, format, orientation):

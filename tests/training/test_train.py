@@ -17,10 +17,12 @@ from rac_training import train as trunk
 from rac_training.cli import main
 from rac_training.data import holdout
 from rac_training.data.augmentation import augment
+from rac_training.data.datasets import Labelled
+from rac_training.data.sensor_depth import with_depth
 from rac_training.loop import Checkpoint
 from rac_training.models.weights import read_record
 from rac_training.options import as_options, colour
-from tests.image_files import png
+from tests.image_files import png, tiff
 from tests.models import random_images
 from tests.support import error_of, invoke, labelled_files, succeeds
 
@@ -151,6 +153,23 @@ def test_12_bit_values_in_16_bit_files_train_as_their_8_bit_pictures_do(folder, 
     assert (plain.depth, deep.depth, "--depth 12" in said) == (None, 12, True)
     assert deep.mean == pytest.approx(plain.mean, abs=0.03)
     np.testing.assert_array_equal(seen, expected)
+
+
+@pytest.mark.parametrize(
+    ("content", "depth"),
+    [
+        (png(np.pad([[65535]], 14, constant_values=4000), 16), 12),
+        (png(np.full((4, 4, 3), 60000), 16), 16),
+        (png(np.full((4, 4, 3), 4000), 16), None),
+        (tiff(np.full((4, 4), 4000), 16, most=4095), None),
+        (tiff(np.full((4, 4), 4000), 16, signed=True), None),
+    ],
+    ids=["stuck-pixel", "full-range-colour", "dark-colour", "stated", "signed"],
+)
+def test_the_depth_is_found_from_the_values_that_tell_it(tmp_path, content, depth):
+    (tmp_path / "image").write_bytes(content)
+    samples = Labelled([(tmp_path / "image", 0)], ["a"])
+    assert with_depth(Preprocessing(4, 4, (0.5,), (0.5,)), samples).depth == depth
 
 
 def test_files_of_two_depths_are_asked_about(folder, tmp_path):

@@ -51,7 +51,7 @@ class Preprocessing(Struct, frozen=True):
     background: Colour = WHITE
     """The red, green and blue that show through transparent pixels."""
     depth: int | None = None
-    """The bits that values in 16-bit files use. Training and calibration find it; otherwise None means 16."""
+    """The bits that 16-bit files use, found in training and calibration. None takes only full-range ones."""
     allow_dark: bool = False
     """Take a 16-bit file that stays under a sixteenth of that range as dark, and not as of another depth."""
 
@@ -151,7 +151,7 @@ def decode(
     with opened(source) as image:
         if image is not source and min(image.size) >= 2 * enough and image.format in ("JPEG", "MPO"):
             image.draft(None, (math.ceil(enough), math.ceil(enough)))
-        shown = _on_background(in_8_bits(image, depth or 16, allow_dark), background)
+        shown = _on_background(in_8_bits(image, depth, allow_dark), background)
         turn = upright_turn(image)
         return shown if turn is None else shown.transpose(turn)
 

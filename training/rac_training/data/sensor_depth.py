@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from rac_runtime import Preprocessing, RacError
 from rac_runtime.errors import UnreadableImage, log
-from rac_runtime.pixels.depth import grey_peak, is_dark
+from rac_runtime.pixels.depth import is_dark, telling_peak
 from rac_runtime.pixels.opening import opened
 from rac_training.data.datasets import Labelled, shuffled
 
@@ -35,11 +35,11 @@ def with_depth(preprocessing: Preprocessing, *sets: Labelled) -> Preprocessing:
 
 def _peaks(samples: Labelled) -> Iterator[int]:
     for index in shuffled(len(samples), 0)[:_SURVEYED_IMAGES]:
-        peak = None
+        peak = 0
         with suppress(OSError, UnreadableImage):  # decoding will say what is wrong
             source, _ = samples[index]
             if not isinstance(source, np.ndarray):
                 with opened(source) as image:
-                    peak = grey_peak(image)
+                    peak = telling_peak(image)
         if peak:
             yield peak
