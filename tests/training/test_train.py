@@ -189,6 +189,26 @@ def test_a_background_is_typed_in_any_usual_way(text):
     assert colour(text) == (128, 128, 128)
 
 
+@pytest.mark.parametrize(
+    ("text", "spellings"),
+    [
+        ("000080", ["'#000080'", "as 80"]),
+        ("080", ["'#080'", "as 80"]),
+        ("ff0000", ["'#ff0000'"]),
+        ("1,1,1", ["255,255,255", "'#010101'"]),
+        ("1", ["255,255,255", "'#010101'"]),
+        ("(1, 0, 0)", ["255,0,0", "'#010000'"]),
+    ],
+)
+def test_an_ambiguous_background_is_refused_with_its_spellings(folder, tmp_path, text, spellings):
+    message = error_of(main, *options(folder), "--background", text, "-o", tmp_path / "w.safetensors")
+    assert all(spelling in message for spelling in spellings)
+
+
+def test_backgrounds_near_black_can_still_be_given():
+    assert [colour(text) for text in ("0", "000000", "#010101")] == [(0, 0, 0), (0, 0, 0), (1, 1, 1)]
+
+
 @pytest.mark.parametrize("text", ["0.5,0.5,0.5", "300", "1,2", "#00000000", "clear", ""])
 def test_any_other_background_is_refused(folder, tmp_path, text):
     assert "background" in error_of(

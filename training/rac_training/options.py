@@ -1,5 +1,6 @@
 """What rac-train and rac-calibrate both ask about a model. Needs no torch."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, get_args
 
@@ -20,11 +21,19 @@ _NEEDED = {"height": "--size", "mean": "--mean", "std": "--std"}
 
 def colour(text: str) -> tuple[int, ...]:
     """`black`, `#808080`, `128,128,128`, or `128` for a grey."""
+    digits = text.strip()
+    if re.fullmatch(r"[0-9a-fA-F]{6}|0\d\d", digits) and digits.strip("0"):
+        grey = int(digits) if digits.isdigit() and int(digits) <= 255 else 128
+        raise click.BadParameter(f"{text!r} is ambiguous: write '#{digits}' for hex, or a grey as {grey}")
     try:
         levels = numbers(int)(text) if text.strip("[( ")[:1].isdigit() else ImageColor.getrgb(text.strip())
     except (ValueError, click.BadParameter):
         raise ValueError(f"{text!r} is not a colour such as black, '#808080' or 128,128,128") from None
-    return levels * 3 if len(levels) == 1 else levels
+    levels = levels * 3 if len(levels) == 1 else levels
+    if len(levels) == 3 and {1} <= set(levels) <= {0, 1} and not digits.startswith("#"):
+        full, faint = ",".join(str(255 * level) for level in levels), bytes(levels).hex()
+        raise click.BadParameter(f"{text!r} is ambiguous: write {full}, or '#{faint}' for nearly black")
+    return levels
 
 
 def model_options(callback: Callback) -> Callback:
