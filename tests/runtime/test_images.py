@@ -285,6 +285,22 @@ def test_a_black_16_bit_logo_is_read_by_its_alpha():
             read(png(np.dstack([colours, alpha]), 16))
 
 
+def test_an_ill_typed_largest_sample_value_does_not_matter():
+    content = tiff(DEEP << 8, 16, most=ord("?")).replace(
+        struct.pack("<HH", 281, 3), struct.pack("<HH", 281, 2)
+    )
+    np.testing.assert_array_equal(read(content)[..., 0], GREY)
+
+
+@pytest.mark.parametrize("depth", [None, 10])
+def test_a_dim_grey_heic_is_read_at_the_depth_that_it_states(tmp_path, depth):
+    values = np.full((64, 64), 40 << 8, np.uint16)
+    pytest.importorskip("pillow_heif").from_bytes("I;16", (64, 64), values.tobytes()).save(
+        tmp_path / "a.heic", quality=-1
+    )
+    assert (replace(PIXELS, depth=depth).prepare(tmp_path / "a.heic") == 40).all()
+
+
 @pytest.mark.parametrize("format", ["PNG", "TIFF", "WEBP"])
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_each_format_is_turned_once(tmp_path, format, orientation):

@@ -70,7 +70,8 @@ def _stated_depth(image: Image.Image) -> int | None:
         return None
     if not _is_deep_grey(image):
         return 8
-    return 16 if image.format == "PPM" and layout else None  # Pillow scales a PGM's values up
+    scaled_by_decoder = image.format == "HEIF" or (image.format == "PPM" and layout)
+    return 16 if scaled_by_decoder else None
 
 
 def _layout(image: Image.Image) -> str:
@@ -115,8 +116,10 @@ def _unstuck_max(values: NDArray[Any]) -> int:
 
 def _tagged_depth(image: Image.Image, peak: int) -> int | None:
     """From a TIFF's MaxSampleValue, unless that is just its brightest value or the values are over it."""
-    most = np.max(getattr(image, "tag_v2", {}).get(Tag.MaxSampleValue, 0))
-    return _DEPTH_BY_MAX_SAMPLE.get(most) if peak <= most else None
+    limits = getattr(image, "tag_v2", {}).get(Tag.MaxSampleValue, ())
+    return next(
+        (bits for most, bits in _DEPTH_BY_MAX_SAMPLE.items() if most in limits and peak <= most), None
+    )
 
 
 def _grey_depth(image: Image.Image, depth: int | None, allow_dark: bool) -> int:
