@@ -21,6 +21,7 @@ from tests.image_files import png, pnm, tiff
 PIXELS = Preprocessing(4, 6, (0.5,), (0.5,))
 GREY = np.arange(0, 240, 10, dtype=np.uint8).reshape(4, 6)
 DEEP = GREY.astype(np.uint16)
+COLOURS = np.dstack([DEEP, DEEP // 2, DEEP // 3])
 
 
 def read(content, **settings):
@@ -165,9 +166,8 @@ def test_a_dark_16_bit_file_is_read_only_where_that_is_allowed_or_it_is_black():
 
 @pytest.mark.parametrize("write", [lambda values: png(values, 16), lambda values: pnm(values, 65535)])
 def test_16_bit_colours_are_read_only_at_full_depth(write):
-    colours = np.dstack([DEEP, DEEP // 2, DEEP // 3])
-    np.testing.assert_array_equal(read(write(colours * 257)), colours)
-    for values, depth in ((colours, None), (colours * 0 + 4095, None), (colours << 4, 12)):
+    np.testing.assert_array_equal(read(write(COLOURS * 257)), COLOURS)
+    for values, depth in ((COLOURS, None), (COLOURS * 0 + 4095, None), (COLOURS << 4, 12)):
         with pytest.raises(UnreadableImage, match="16-bit colour"):
             read(write(values), depth=depth)
 
@@ -180,6 +180,125 @@ def test_16_bit_colours_are_read_only_at_full_depth(write):
 def test_pixels_with_no_known_range_are_refused(content):
     with pytest.raises(UnreadableImage, match="no known range"):
         read(content)
+
+
+@pytest.mark.parametrize(
+    ("bits", "planar", "deflate"), [(8, True, False), (16, True, True), (16, False, False)]
+)
+def test_colour_tiffs_are_read_in_planes_or_interleaved(bits, planar, deflate):
+    content = tiff(COLOURS << (bits - 8), bits, planar=planar, deflate=deflate)
+    np.testing.assert_array_equal(read(content), COLOURS)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        tiff(COLOURS * 257, 16, planar=True),
+        tiff(DEEP >> 4, 4, planar=True),
+        tiff(DEEP, 8, planar=True, white_is_zero=True),
+        tiff(DEEP << 2, 10),
+        tiff(DEEP << 6, 14),
+        tiff(np.dstack([DEEP, DEEP]) * 257, 16),
+    ],
+    ids="planar-16 planar-4 planar-negative packed-10 packed-14 grey-alpha-16".split(),
+)
+def test_a_tiff_layout_that_pillow_cannot_read_is_refused_as_such(tmp_path, content):
+    (tmp_path / "a.tif").write_bytes(content)
+    with pytest.raises(UnreadableImage, match=r"TIFF's layout.* is not supported.*: save it"):
+        PIXELS.prepare(tmp_path / "a.tif")
+
+
+def test_a_pil_image_that_was_refused_is_refused_again():
+    image = Image.open(io.BytesIO(png(COLOURS << 4, 16)))
+    for _ in range(2):
+        with pytest.raises(UnreadableImage, match="16-bit colour"):
+            PIXELS.prepare(image)
+
+
+@pytest.mark.parametrize(
+    ("content", "depth"),
+    [(pnm(DEEP << 2, 1023), 10), (png(COLOURS << 8, 16, tRNS=struct.pack(">3H", *COLOURS[1, 0] << 8)), 16)],
+    ids=["stated-range", "transparent-colour"],
+)
+def test_a_pil_image_gives_the_same_pixels_again(content, depth):
+    image = Image.open(io.BytesIO(content))
+    for _ in range(2):
+        np.testing.assert_array_equal(replace(PIXELS, depth=depth).prepare(image), read(content, depth=depth))
+
+
+@pytest.mark.parametrize(("side", "stuck"), [(28, 1), (28, 7), (300, 90)])
+def test_stuck_pixels_are_clipped_and_do_not_hide_the_depth(side, stuck):
+    draws = np.random.default_rng(0)
+    grey = draws.integers(0, 256, (side, side), np.uint16)
+    values, places = grey << 4, draws.choice(grey.size, stuck)
+    values.flat[places], grey.flat[places] = 65535, 255
+    np.testing.assert_array_equal(read(png(values, 16), height=side, width=side, depth=12)[..., 0], grey)
+    for content in (png(values, 16), png(np.dstack([values] * 3), 16)):
+        for depth in (None, 16):
+            with pytest.raises(UnreadableImage, match="--depth"):
+                read(content, depth=depth)
+
+
+def test_a_small_highlight_is_not_taken_for_stuck_pixels():
+    night = np.full((300, 300), 512, np.uint16)
+    night[5:8, 5:8] = 60000
+    np.testing.assert_array_equal(read(png(night, 16), height=300, width=300)[..., 0], night >> 8)
+    with pytest.raises(UnreadableImage, match="reach 60000"):
+        read(png(night, 16), depth=12)
+
+
+def test_a_lone_dot_or_a_hidden_value_does_not_pass_for_the_full_range():
+    dot = np.pad([[4095]], 20)
+    for content in (png(dot, 16), png(np.where(DEEP, DEEP << 4, 65535), 16, tRNS=b"\xff\xff")):
+        with pytest.raises(UnreadableImage, match="reach only"):
+            read(content)
+
+
+@pytest.mark.parametrize("depth", [None, 10, 16])
+@pytest.mark.parametrize("bits", [8, 10, 12, 14])
+def test_a_tiff_s_largest_sample_value_states_its_depth(bits, depth):
+    most = (1 << bits) - 1
+    np.testing.assert_array_equal(read(tiff(DEEP << (bits - 8), 16, most=most), depth=depth)[..., 0], GREY)
+    with pytest.raises(UnreadableImage, match=f"only at a depth of 16, not {bits}"):
+        read(tiff(COLOURS << (bits - 8), 16, most=most), depth=depth, allow_dark=True)
+
+
+@pytest.mark.parametrize("most", [230 << 4, 65535, 255], ids=["brightest", "default", "exceeded"])
+def test_any_other_largest_sample_value_states_nothing(most):
+    np.testing.assert_array_equal(read(tiff(DEEP << 4, 16, most=most), depth=12)[..., 0], GREY)
+
+
+@pytest.mark.parametrize("values", [DEEP, COLOURS], ids=["grey", "colour"])
+def test_with_no_depth_on_record_values_that_fit_14_bits_are_refused(values):
+    with pytest.raises(UnreadableImage, match=r"scale them to 8.*--depth"):
+        read(png(values << 6, 16))
+    for said in ({"depth": 16}, {"allow_dark": True}):
+        assert (read(png(values << 6, 16), **said) == np.atleast_3d(values >> 2)).all()
+    assert (read(png(values << 7, 16)) == np.atleast_3d(values >> 1)).all()
+
+
+def test_a_black_16_bit_logo_is_read_by_its_alpha():
+    logo = np.dstack([0 * COLOURS, (255 - DEEP) * 257])
+    np.testing.assert_array_equal(read(png(logo, 16)), np.dstack([GREY] * 3))
+    for colours, alpha in ((COLOURS, 0 * DEEP + 65535), (COLOURS << 4, logo[..., 3]), (COLOURS, DEEP << 4)):
+        with pytest.raises(UnreadableImage, match="16-bit colour"):
+            read(png(np.dstack([colours, alpha]), 16))
+
+
+def test_an_ill_typed_largest_sample_value_does_not_matter():
+    content = tiff(DEEP << 8, 16, most=ord("?")).replace(
+        struct.pack("<HH", 281, 3), struct.pack("<HH", 281, 2)
+    )
+    np.testing.assert_array_equal(read(content)[..., 0], GREY)
+
+
+@pytest.mark.parametrize("depth", [None, 10])
+def test_a_dim_grey_heic_is_read_at_the_depth_that_it_states(tmp_path, depth):
+    values = np.full((64, 64), 40 << 8, np.uint16)
+    pytest.importorskip("pillow_heif").from_bytes("I;16", (64, 64), values.tobytes()).save(
+        tmp_path / "a.heic", quality=-1
+    )
+    assert (replace(PIXELS, depth=depth).prepare(tmp_path / "a.heic") == 40).all()
 
 
 @pytest.mark.parametrize("format", ["PNG", "TIFF", "WEBP"])

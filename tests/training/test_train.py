@@ -17,10 +17,12 @@ from rac_training import train as trunk
 from rac_training.cli import main
 from rac_training.data import holdout
 from rac_training.data.augmentation import augment
+from rac_training.data.datasets import Labelled
+from rac_training.data.sensor_depth import with_depth
 from rac_training.loop import Checkpoint
 from rac_training.models.weights import read_record
 from rac_training.options import as_options, colour
-from tests.image_files import png
+from tests.image_files import png, tiff
 from tests.models import random_images
 from tests.support import error_of, invoke, labelled_files, succeeds
 
@@ -153,6 +155,23 @@ def test_12_bit_values_in_16_bit_files_train_as_their_8_bit_pictures_do(folder, 
     np.testing.assert_array_equal(seen, expected)
 
 
+@pytest.mark.parametrize(
+    ("content", "depth"),
+    [
+        (png(np.pad([[65535]], 14, constant_values=4000), 16), 12),
+        (png(np.full((4, 4, 3), 60000), 16), 16),
+        (png(np.full((4, 4, 3), 4000), 16), None),
+        (tiff(np.full((4, 4), 4000), 16, most=4095), None),
+        (tiff(np.full((4, 4), 4000), 16, signed=True), None),
+    ],
+    ids=["stuck-pixel", "full-range-colour", "dark-colour", "stated", "signed"],
+)
+def test_the_depth_is_found_from_the_values_that_tell_it(tmp_path, content, depth):
+    (tmp_path / "image").write_bytes(content)
+    samples = Labelled([(tmp_path / "image", 0)], ["a"])
+    assert with_depth(Preprocessing(4, 4, (0.5,), (0.5,)), samples).depth == depth
+
+
 def test_files_of_two_depths_are_asked_about(folder, tmp_path):
     first, *others = sorted(folder.rglob("*.png"))
     deepen([first], 16), deepen(others, 12)
@@ -168,6 +187,26 @@ def test_files_of_two_depths_are_asked_about(folder, tmp_path):
 @pytest.mark.parametrize("text", ["grey", "Gray", "#808080", "128", "128,128,128", "(128, 128, 128)"])
 def test_a_background_is_typed_in_any_usual_way(text):
     assert colour(text) == (128, 128, 128)
+
+
+@pytest.mark.parametrize(
+    ("text", "spellings"),
+    [
+        ("000080", ["'#000080'", "as 80"]),
+        ("080", ["'#080'", "as 80"]),
+        ("ff0000", ["'#ff0000'"]),
+        ("1,1,1", ["255,255,255", "'#010101'"]),
+        ("1", ["255,255,255", "'#010101'"]),
+        ("(1, 0, 0)", ["255,0,0", "'#010000'"]),
+    ],
+)
+def test_an_ambiguous_background_is_refused_with_its_spellings(folder, tmp_path, text, spellings):
+    message = error_of(main, *options(folder), "--background", text, "-o", tmp_path / "w.safetensors")
+    assert all(spelling in message for spelling in spellings)
+
+
+def test_backgrounds_near_black_can_still_be_given():
+    assert [colour(text) for text in ("0", "000000", "#010101")] == [(0, 0, 0), (0, 0, 0), (1, 1, 1)]
 
 
 @pytest.mark.parametrize("text", ["0.5,0.5,0.5", "300", "1,2", "#00000000", "clear", ""])
