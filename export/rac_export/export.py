@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, get_args
 
 from msgspec.structs import replace
 
-from rac_export.checks.recheck import Evidence, recheck
+from rac_export.checks.on_images import LabelledImages, recheck
 from rac_export.checks.reference import IMAGE_COUNT, Reference, made_up_reference
 from rac_export.checks.verifier import describe, verify
 from rac_export.convert.tensorrt_build import EngineBuilder
@@ -125,17 +125,17 @@ def _check_source(
         )
 
 
-def _from_folder(folder: Folder | None, manifest: Manifest) -> Evidence | None:
+def _from_folder(folder: Folder | None, manifest: Manifest) -> LabelledImages | None:
     if folder is None:
         return None
     require("scipy")
     samples = read_labelled(folder, ["val", "test"]).samples(manifest.classes)
-    return Evidence(in_batches(samples, manifest.preprocessing, DEFAULT_BATCH))
+    return LabelledImages(in_batches(samples, manifest.preprocessing, DEFAULT_BATCH))
 
 
 def _write_run(
     source: "Run | Folder", draft: FolderDraft, engine: str, precision: Precision, validation: Folder | None
-) -> tuple[Reference, Evidence | None]:
+) -> tuple[Reference, LabelledImages | None]:
     """Also returns the images to recheck on, if that is called for."""
     from rac_calibration.run import Run
     from rac_export.checks.from_pytorch import pytorch_reference
@@ -146,7 +146,7 @@ def _write_run(
     if not images and precision != "fp32":
         if run.manifest.plan.points and run.tuning >= len(run.labels):
             raise RacError(f"this run keeps no images on which to recheck {precision}: give --val")
-        images = Evidence([(run.images, run.labels)], run.tuning, sifted=True)
+        images = LabelledImages([(run.images, run.labels)], run.tuning, sifted=True)
     write_run(run, draft, precision, with_graphs=engine == "torch")
     return pytorch_reference(run, precision), images
 

@@ -18,7 +18,7 @@ from rac_training.data.hashes import short
 from rac_training.data.holdout import WHY_HELD_OUT
 
 
-class Evidence(NamedTuple):
+class LabelledImages(NamedTuple):
     batches: Iterable[tuple[Pixels, Labels]]
     tuning: int = 0
     """How many images, from the first, may not certify."""
@@ -26,7 +26,7 @@ class Evidence(NamedTuple):
     """Whether copies and repeats have been left out already."""
 
 
-def recheck(bundle: Bundle, engine: str, on_gpu: bool, images: Evidence) -> Manifest:
+def recheck(bundle: Bundle, engine: str, on_gpu: bool, images: LabelledImages) -> Manifest:
     """The manifest with thresholds that meet its targets on these images, against the FP32 model."""
     from rac_calibration.proof.outcomes import Outcomes  # these need SciPy
     from rac_calibration.proof.recheck import rechecked
