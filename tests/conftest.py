@@ -1,6 +1,7 @@
 """One small model, really trained, calibrated and exported once for all tests."""
 
 import fcntl
+import gc
 import hashlib
 import os
 import shutil
@@ -22,6 +23,8 @@ from rac_runtime.labelled.folders import image_files
 from rac_training.cli import main as train
 from tests.support import succeeds
 
+# Tracing makes millions of small objects, and the collector would walk all of torch's for each few thousand.
+gc.set_threshold(100_000, 20, 100)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
 
