@@ -35,7 +35,7 @@ def softmax_threshold(ours: Result, whole: Result, labels: Labels) -> float:
     """The highest at which max-softmax's FNR does not pass ours."""
     trunk_right = whole.label == labels
     declined_right = np.count_nonzero(~ours.decided & trunk_right)
-    return float(np.append(np.sort(whole.confidence[trunk_right]), np.inf)[declined_right])
+    return float(np.append(np.sort(whole.confidence[trunk_right]), np.float32(np.inf))[declined_right])
 
 
 def declining_under(threshold: float, whole: Result) -> Result:
